@@ -142,7 +142,8 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
 
   SearchResult result = options.fewest_nodes ? SearchFewestNodes(source, *spec, options.top)
                                              : SearchLayouts(source, *spec, options.top);
-  const std::optional<Trial> own = config ? std::optional(TryConfig(*config)) : std::nullopt;
+  const std::optional<Trial> own =
+      config ? std::optional(TryConfig(*config, HardwareOf(spec->cluster))) : std::nullopt;
   // The config's own layout may be one that the search leaves out.
   const auto is_beaten = [&own](const Trial& best) {
     return std::pair(best.spec.cluster.nodes, best.seconds) <=

@@ -11,13 +11,8 @@
 namespace mplan {
 namespace {
 
-std::optional<Config> Load(const ConfigSource& source, Diagnostics& diagnostics) {
-  KeyTable table;
-  const std::optional<Stack> stack =
-      ReadStack(table, source.name, source.overrides, diagnostics, source.text);
-  if (!stack) return std::nullopt;
-
-  Review review(table, stack->merged, diagnostics);
+std::optional<Config> Resolve(KeyTable& table, const Stack& stack, Diagnostics& diagnostics) {
+  Review review(table, stack.merged, diagnostics);
   Spec& spec = review.spec();
   spec.parallel.data = DataParallelSize(spec);
   MoeSpec& moe = spec.model.moe;
@@ -36,10 +31,10 @@ std::optional<Config> Load(const ConfigSource& source, Diagnostics& diagnostics)
   if (HasErrors(diagnostics)) return std::nullopt;
   if (moe.experts == 0) moe.dense_ffn_hidden = spec.model.ffn_hidden;
 
-  Config config{.spec = spec, .settings = PlanSettings(spec), .origins = {{"", stack->merged.tables.at("")}}};
-  config.settings.set_name(stack->name);
+  Config config{.spec = spec, .settings = PlanSettings(spec), .origins = {{"", stack.merged.tables.at("")}}};
+  config.settings.set_name(stack.name);
   config.settings.set_config_json(ConfigJson(table, review));
-  for (const auto& [key, setting] : stack->merged.settings) config.origins[key] = setting.location;
+  for (const auto& [key, setting] : stack.merged.settings) config.origins[key] = setting.location;
   return config;
 }
 
@@ -47,13 +42,22 @@ std::optional<Config> Load(const ConfigSource& source, Diagnostics& diagnostics)
 
 std::optional<Config> LoadConfig(const ConfigSource& source, Diagnostics& diagnostics) {
   Diagnostics found;
-  std::optional<Config> config = Load(source, found);
+  KeyTable table;
+  const std::optional<Stack> stack = ReadStack(table, source.name, source.overrides, found, source.text);
+  std::optional<Config> config = stack ? Resolve(table, *stack, found) : std::nullopt;
   // A key can seem idle only because of an error elsewhere.
   if (!config) std::erase_if(found, [](const Diagnostic& one) { return one.code == "no-effect"; });
   std::multimap<std::pair<std::string, int>, Diagnostic> by_line;
   for (const Diagnostic& one : found) by_line.emplace(std::pair(one.location.file, one.location.line), one);
   for (auto& [line, one] : by_line) diagnostics.push_back(std::move(one));
   return config;
+}
+
+std::optional<Config> LoadVariant(Stack stack, const std::vector<std::string>& overrides) {
+  KeyTable table;
+  Diagnostics ignored;
+  for (const std::string& assignment : overrides) ApplyOverride(table, assignment, stack, ignored);
+  return Resolve(table, stack, ignored);
 }
 
 }  // namespace mplan

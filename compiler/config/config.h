@@ -19,13 +19,18 @@ struct ConfigSource {
 
 struct Config {
   Spec spec;
-  // The parts of the plan that need no compiling: name, config_json, training (but for
-  // flops_per_token), optimizer, data, logging and job.
+  // The parts of the plan that need no compiling: its name, its config_json and those of PlanSettings.
   pb::Plan settings;
   Origins origins;  // Where each key's value was written.
 };
 
 // Reports every independent fault, and returns nothing if there is an error among them.
 std::optional<Config> LoadConfig(const ConfigSource& source, Diagnostics& diagnostics);
+
+struct Stack;
+
+// What further overrides make of a config that has been read without an error, if that is valid. It opens no
+// file.
+std::optional<Config> LoadVariant(Stack stack, const std::vector<std::string>& overrides);
 
 }  // namespace mplan

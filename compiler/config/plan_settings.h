@@ -5,7 +5,7 @@
 
 namespace mplan {
 
-// The training, optimizer, data, logging and job parts of a valid spec's plan.
+// What a valid spec's plan says of training, optimizer, data, logging, checkpoints, capture and job.
 pb::Plan PlanSettings(const Spec& spec);
 
 }  // namespace mplan

@@ -163,15 +163,20 @@ std::optional<Stack> ReadStack(const KeyTable& table, const std::string& name,
   Stack stack = complete ? chain.Merge() : Stack{};
   bool understood = true;
   for (const std::string& assignment : overrides) {
-    Layer layer = ReadOverride(table, assignment, diagnostics);
+    ApplyOverride(table, assignment, stack, diagnostics);
     understood = understood && assignment.find('=') != std::string::npos;
-    for (auto& [key, setting] : layer.settings) setting.precedence = kOverridePrecedence;
-    layer.tables.clear();
-    Overlay(table, layer, stack.merged);
   }
   if (!complete || !understood) return std::nullopt;
   ApplyProfile(table, stack, diagnostics);
   return stack;
+}
+
+void ApplyOverride(const KeyTable& table, const std::string& assignment, Stack& stack,
+                   Diagnostics& diagnostics) {
+  Layer layer = ReadOverride(table, assignment, diagnostics);
+  for (auto& [key, setting] : layer.settings) setting.precedence = kOverridePrecedence;
+  layer.tables.clear();
+  Overlay(table, layer, stack.merged);
 }
 
 }  // namespace mplan

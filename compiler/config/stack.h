@@ -22,4 +22,8 @@ std::optional<Stack> ReadStack(const KeyTable& table, const std::string& name,
                                const std::vector<std::string>& overrides, Diagnostics& diagnostics,
                                const std::optional<std::string>& text);
 
+// Lays one more `--set` on top. It cannot change the profile of a stack that has been read.
+void ApplyOverride(const KeyTable& table, const std::string& assignment, Stack& stack,
+                   Diagnostics& diagnostics);
+
 }  // namespace mplan

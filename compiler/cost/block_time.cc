@@ -5,8 +5,6 @@
 #include <numeric>
 #include <utility>
 
-#include "compiler/cost/kernels.h"
-
 namespace mplan {
 namespace {
 
@@ -69,19 +67,18 @@ double Breakdown::Sum(Activity first, Activity last) const {
                          seconds_.begin() + static_cast<int>(last) + 1, 0.0);
 }
 
-BlockTime TimeBlock(const pb::Plan& plan, const pb::Program& program, const pb::Block& block, Variant variant,
-                    const Hardware& hardware, const Network& network) {
+BlockTime BlockTimer::Time(const pb::Program& program, const pb::Block& block, Variant variant) {
   BlockTime time;
   std::map<uint32_t, Horizon> streams;
   Horizon side;  // Of all streams but the main one.
-  const double interference = hardware.efficiencies.interference;
+  const double interference = hardware_.efficiencies.interference;
   for (const VariantOp& next : OpsOf(block, variant)) {
     const pb::Op& op = *next.op;
-    const bool communicates = !hardware.rehearses && (op.has_collective() || op.has_exchange_rows());
-    double seconds = communicates ? network.Seconds(program, op)
-                                  : KernelSeconds(plan, program, op, variant.Accumulates(op), hardware);
-    seconds *= ShareOfSteps(plan.capture(), op);
-    if (hardware.efficiencies.replicas_in_background && communicates && op.when() != pb::Op::ALWAYS)
+    const bool communicates = !hardware_.rehearses && (op.has_collective() || op.has_exchange_rows());
+    double seconds =
+        communicates ? network_.Seconds(program, op) : kernels_.Seconds(program, op, variant.Accumulates(op));
+    seconds *= ShareOfSteps(plan_.capture(), op);
+    if (hardware_.efficiencies.replicas_in_background && communicates && op.when() != pb::Op::ALWAYS)
       (op.when() == pb::Op::FIRST_MICRO_BATCH ? time.gather_seconds : time.reduce_seconds) +=
           std::exchange(seconds, 0);
     Horizon& stream = streams[op.stream()];

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compiler/cost/kernels.h"
 #include "compiler/cost/network.h"
 #include "schema/schedule.h"
 
@@ -66,8 +67,21 @@ struct BlockTime {
   double reduce_seconds = 0;
 };
 
-// Not for a transfer, whose time depends on its peer.
-BlockTime TimeBlock(const pb::Plan& plan, const pb::Program& program, const pb::Block& block, Variant variant,
-                    const Hardware& hardware, const Network& network);
+// Times the blocks of one plan. The plan and the hardware must outlive it.
+class BlockTimer {
+ public:
+  BlockTimer(const pb::Plan& plan, const Hardware& hardware)
+      : plan_(plan), hardware_(hardware), kernels_(plan, hardware), network_(plan, hardware) {}
+
+  // Not for a transfer, whose time depends on its peer.
+  BlockTime Time(const pb::Program& program, const pb::Block& block, Variant variant);
+  const Network& network() const { return network_; }
+
+ private:
+  const pb::Plan& plan_;
+  const Hardware& hardware_;
+  Kernels kernels_;
+  Network network_;
+};
 
 }  // namespace mplan

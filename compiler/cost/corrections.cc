@@ -57,7 +57,10 @@ void LinkCorrections::Add(const CollectiveTime& time, double formula_seconds) {
   });
   if (curve == curves_.end())
     curve = curves_.insert(curve, Curve{.kind = time.kind, .members = time.members, .nodes = time.nodes});
-  curve->log_ratios[std::log(time.bytes)] = std::log(time.seconds / formula_seconds);
+  const double log_ratio = std::log(time.seconds / formula_seconds);
+  curve->log_ratios[std::log(time.bytes)] = log_ratio;
+  double& least = least_log_ratios_[time.kind];
+  least = std::min(least, log_ratio);
 }
 
 bool LinkCorrections::Covers(bool crosses_nodes) const {
@@ -89,12 +92,8 @@ double LinkCorrections::Ratio(std::string_view kind, int members, int nodes, dou
 }
 
 double LinkCorrections::LeastRatio(std::string_view kind) const {
-  double least = 0;
-  for (const Curve& curve : curves_) {
-    if (curve.kind != kind) continue;
-    for (const auto& [size, log_ratio] : curve.log_ratios) least = std::min(least, log_ratio);
-  }
-  return std::exp(least);
+  const auto found = least_log_ratios_.find(kind);
+  return found != least_log_ratios_.end() ? std::exp(found->second) : 1;
 }
 
 }  // namespace mplan

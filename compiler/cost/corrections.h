@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -56,6 +57,7 @@ class LinkCorrections {
   };
 
   std::vector<Curve> curves_;
+  std::map<std::string, double, std::less<>> least_log_ratios_;  // By kind, and never above 0.
 };
 
 }  // namespace mplan

@@ -39,39 +39,53 @@ Value ProfileValue(const std::string& profile, const std::string& key) {
   return table.Find(key)->default_value();
 }
 
-void AddMeasurements(const nlohmann::json& measured, Hardware& hardware) {
-  hardware.measured_device = measured.value("device", "");
-  for (const std::string& line : measured.value("kernels", std::vector<std::string>())) {
+void AddMeasurements(const MeasuredSpec& measured, Hardware& hardware) {
+  hardware.measured_device = measured.device;
+  for (const std::string& line : measured.kernels) {
     const KernelTime time = ParseKernelTime(line).value();
     hardware.measured_kernels.Add(time, FormulaSeconds(time.shape, hardware));
   }
-  for (const std::string& line : measured.value("collectives", std::vector<std::string>())) {
+  for (const std::string& line : measured.collectives) {
     const CollectiveTime time = ParseCollectiveTime(line).value();
     hardware.measured_links.Add(time, FormulaSeconds(time, hardware));
   }
 }
 
-Hardware Read(const nlohmann::json& cluster) {
+// Only the keys that decide a time.
+ClusterSpec ReadCluster(const nlohmann::json& cluster) {
   const auto number = [&cluster](const std::string& key) {
     if (cluster.contains(key)) return cluster.at(key).get<double>();
     return std::get<double>(ProfileValue(cluster.value("profile", ""), "cluster." + key));
   };
-  const std::string kernels = cluster.value("efficiency", "mrun");
-  Hardware hardware = {.flops = number("gpu_tflops") * 1e12,
-                       .memory_bytes_per_second = number("gpu_memory_gb_per_s") * 1e9,
-                       .nvlink_bytes_per_second = number("nvlink_gb_per_s") * 1e9,
-                       .network_bytes_per_second = number("network_gbit_per_s") * 1e9 / 8,
-                       .kernels = kernels,
-                       .efficiencies = kernels == "megatron" ? kMegatron : kMrun};
-  if (kernels == "mrun" && cluster.contains("measured")) AddMeasurements(cluster.at("measured"), hardware);
-  return hardware;
+  const nlohmann::json measured = cluster.value("measured", nlohmann::json::object());
+  return {.gpu_tflops = number("gpu_tflops"),
+          .gpu_memory_gb_per_s = number("gpu_memory_gb_per_s"),
+          .nvlink_gb_per_s = number("nvlink_gb_per_s"),
+          .network_gbit_per_s = number("network_gbit_per_s"),
+          .efficiency =
+              cluster.value("efficiency", "mrun") == "megatron" ? Efficiency::kMegatron : Efficiency::kMrun,
+          .measured = {.device = measured.value("device", ""),
+                       .kernels = measured.value("kernels", std::vector<std::string>()),
+                       .collectives = measured.value("collectives", std::vector<std::string>())}};
 }
 
 }  // namespace
 
+Hardware HardwareOf(const ClusterSpec& cluster) {
+  const bool is_ours = cluster.efficiency == Efficiency::kMrun;
+  Hardware hardware = {.flops = cluster.gpu_tflops * 1e12,
+                       .memory_bytes_per_second = cluster.gpu_memory_gb_per_s * 1e9,
+                       .nvlink_bytes_per_second = cluster.nvlink_gb_per_s * 1e9,
+                       .network_bytes_per_second = cluster.network_gbit_per_s * 1e9 / 8,
+                       .kernels = is_ours ? "mrun" : "megatron",
+                       .efficiencies = is_ours ? kMrun : kMegatron};
+  if (is_ours) AddMeasurements(cluster.measured, hardware);
+  return hardware;
+}
+
 Hardware HardwareOf(const pb::Plan& plan) {
   try {
-    return Read(nlohmann::json::parse(plan.config_json()).at("cluster"));
+    return HardwareOf(ReadCluster(nlohmann::json::parse(plan.config_json()).at("cluster")));
   } catch (const std::exception&) {
     throw Error("the config inside plan `{}` cannot be read", plan.name());
   }

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "compiler/config/spec.h"
 #include "compiler/cost/corrections.h"
 #include "schema/plan.pb.h"
 
@@ -36,6 +37,7 @@ struct Hardware {
   bool rehearses = false;  // One rank runs alone, and copies stand in for its communication.
 };
 
+Hardware HardwareOf(const ClusterSpec& cluster);
 // From the config inside the plan. A key that an older plan lacks comes from its profile, or is the default.
 Hardware HardwareOf(const pb::Plan& plan);
 

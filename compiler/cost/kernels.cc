@@ -60,12 +60,16 @@ double FormulaSeconds(const KernelShape& shape, const Hardware& hardware) {
          std::pow(std::pow(arithmetic, kOverlapNorm) + std::pow(traffic, kOverlapNorm), 1 / kOverlapNorm);
 }
 
-double KernelSeconds(const pb::Plan& plan, const pb::Program& program, const pb::Op& op, bool accumulates,
-                     const Hardware& hardware) {
-  const KernelShape shape = ShapeOf(plan, program, op, accumulates);
-  const double seconds = FormulaSeconds(shape, hardware);
-  if (hardware.measured_kernels.empty() || shape.bytes == 0) return seconds;
-  return seconds * hardware.measured_kernels.Ratio(shape, FlavourOf(program, op, accumulates), seconds);
+double Kernels::Seconds(const pb::Program& program, const pb::Op& op, bool accumulates) {
+  const KernelShape shape = ShapeOf(plan_, program, op, accumulates);
+  if (hardware_.measured_kernels.empty() || shape.bytes == 0) return FormulaSeconds(shape, hardware_);
+  const std::string flavour = FlavourOf(program, op, accumulates);
+  const auto [entry, is_new] = corrected_seconds_.try_emplace({shape, flavour});
+  if (is_new) {
+    const double seconds = FormulaSeconds(shape, hardware_);
+    entry->second = seconds * hardware_.measured_kernels.Ratio(shape, flavour, seconds);
+  }
+  return entry->second;
 }
 
 }  // namespace mplan

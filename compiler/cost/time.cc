@@ -23,7 +23,7 @@ double RunSeconds(const pb::Plan& plan, const Hardware& hardware, const StepTime
 }  // namespace
 
 StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_batches) {
-  const Network network(plan, hardware);
+  BlockTimer timer(plan, hardware);
   std::vector<RankWork> ranks;
   for (int rank = 0; rank < plan.programs_size(); ++rank) {
     const pb::Program& program = plan.programs(rank);
@@ -33,10 +33,10 @@ StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_
       const pb::Transfer& transfer = program.blocks(block).ops(0).transfer();
       work.messages[block] = {.peer = static_cast<int>(transfer.peer()),
                               .sends = transfer.sent() != kNoTensor,
-                              .seconds = network.TransferSeconds(rank, transfer)};
+                              .seconds = timer.network().TransferSeconds(rank, transfer)};
     }
     work.time_block = [&](int block, Variant variant) {
-      return TimeBlock(plan, program, program.blocks(block), variant, hardware, network);
+      return timer.Time(program, program.blocks(block), variant);
     };
   }
   return PlayStep(ranks, micro_batches);
@@ -44,7 +44,7 @@ StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_
 
 double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_rank, int micro_batches) {
   hardware.rehearses = true;
-  const Network network(plan, hardware);
+  BlockTimer timer(plan, hardware);
   const pb::Program& program = plan.programs(pipeline_rank);
   std::map<std::pair<int, Variant>, int> counts;
   for (const Call& call : CallsFor(program.training(), micro_batches))
@@ -52,22 +52,23 @@ double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_ra
   double seconds = 0;
   for (const auto& [called, count] : counts) {
     const pb::Block& block = program.blocks(called.first);
-    if (!IsTransfer(block))
-      seconds += count * TimeBlock(plan, program, block, called.second, hardware, network).seconds;
+    if (!IsTransfer(block)) seconds += count * timer.Time(program, block, called.second).seconds;
   }
   return seconds;
 }
 
-Prediction Predict(const pb::Plan& plan) {
+Prediction Predict(const pb::Plan& plan) { return Predict(plan, HardwareOf(plan)); }
+
+Prediction Predict(const pb::Plan& plan, const Hardware& hardware) {
   const pb::Training& training = plan.training();
   const int64_t samples = training.phases().rbegin()->samples();
-  Prediction prediction{.hardware = HardwareOf(plan)};
-  prediction.step = SimulateStep(plan, prediction.hardware, MicroBatches(plan, samples));
+  Prediction prediction{.hardware = hardware};
+  prediction.step = SimulateStep(plan, hardware, MicroBatches(plan, samples));
   prediction.tokens_per_second =
       static_cast<double>(samples * training.seq_length()) / prediction.step.seconds;
-  prediction.mfu = prediction.tokens_per_second * training.flops_per_token() /
-                   (WorldSize(plan) * prediction.hardware.flops);
-  prediction.run_seconds = RunSeconds(plan, prediction.hardware, prediction.step);
+  prediction.mfu =
+      prediction.tokens_per_second * training.flops_per_token() / (WorldSize(plan) * hardware.flops);
+  prediction.run_seconds = RunSeconds(plan, hardware, prediction.step);
   prediction.gpu_hours = prediction.run_seconds * WorldSize(plan) / 3600;
   return prediction;
 }

@@ -23,5 +23,6 @@ struct Prediction {
 
 // By the plan's own hardware profile.
 Prediction Predict(const pb::Plan& plan);
+Prediction Predict(const pb::Plan& plan, const Hardware& hardware);
 
 }  // namespace mplan

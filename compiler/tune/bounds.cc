@@ -70,8 +70,8 @@ PartCost PartCost::Plus(const PartCost& other, double times) const {
           .activation_bytes = activation_bytes + times * other.activation_bytes};
 }
 
-FamilyBounds::FamilyBounds(Config config)
-    : config_(std::move(config)), hardware_(HardwareOf(config_.settings)) {
+FamilyBounds::FamilyBounds(Config config, const Hardware& hardware)
+    : config_(std::move(config)), hardware_(hardware) {
   // One micro-batch, with the pipeline's ranks as further replicas.
   ParallelSpec& parallel = config_.spec.parallel;
   parallel.data *= std::exchange(parallel.pipeline, 1);
@@ -95,10 +95,10 @@ PartCost FamilyBounds::MeasureModel(int64_t layers, Recompute recompute) {
   config.spec.train.recompute = recompute;
   const pb::Plan plan = Compile(config);
   const pb::Program& program = plan.programs(0);
-  const Network network(plan, hardware_);
+  BlockTimer timer(plan, hardware_);
   const pb::Block& both_passes = program.blocks(0);
-  const BlockTime usual = TimeBlock(plan, program, both_passes, {}, hardware_, network);
-  const BlockTime first = TimeBlock(plan, program, both_passes, {.first = true}, hardware_, network);
+  const BlockTime usual = timer.Time(program, both_passes, {});
+  const BlockTime first = timer.Time(program, both_passes, {.first = true});
   const ArenaUse use = MeasureArena(program);
   room_bytes_ = static_cast<double>(plan.device_bytes()) - static_cast<double>(plan.reserve_bytes());
   double forward_seconds = 0;

@@ -34,8 +34,8 @@ struct Bound {
 // For one family of layouts. It measures a layer by compiling and timing models of very few layers.
 class FamilyBounds {
  public:
-  // `config` has the family's shortest valid pipeline.
-  explicit FamilyBounds(Config config);
+  // `config` has the family's shortest valid pipeline. The hardware must outlive it.
+  FamilyBounds(Config config, const Hardware& hardware);
 
   // The closer bound plays the layout's schedule, and takes a hundred times as long.
   Bound Of(const Layout& layout, bool closer);
@@ -57,7 +57,7 @@ class FamilyBounds {
   double TransferSeconds(const Layout& layout) const;
 
   Config config_;
-  Hardware hardware_;
+  const Hardware& hardware_;
   double room_bytes_ = 0;  // For an arena.
   std::map<Recompute, Parts> parts_;
 };

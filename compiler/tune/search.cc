@@ -11,9 +11,11 @@
 
 #include "compiler/compile.h"
 #include "compiler/config/run_length.h"
+#include "compiler/config/stack.h"
 #include "compiler/cost/memory.h"
 #include "compiler/cost/time.h"
 #include "compiler/tune/bounds.h"
+#include "schema/error.h"
 
 namespace mplan {
 namespace {
@@ -34,6 +36,16 @@ void ForEachInParallel(size_t count, const std::function<void(size_t)>& work) {
   for (std::future<void>& other : others) other.get();
 }
 
+// A profile's measurements are most of its text, and change no plan. The search has them in its Hardware.
+Stack ReadWithoutMeasurements(const ConfigSource& source) {
+  Diagnostics faults;
+  std::optional<Stack> stack = ReadStack(KeyTable(), source.name, source.overrides, faults, source.text);
+  if (!stack || HasErrors(faults)) throw Error("{} changed while it was being tuned", source.name);
+  std::erase_if(stack->merged.settings,
+                [](const auto& setting) { return setting.first.starts_with("cluster.measured."); });
+  return *std::move(stack);
+}
+
 // What a candidate's place in the queue rests on. Each costs more to find than the one before.
 enum class Evidence : uint8_t { kLessRecomputation, kBound, kCloserBound };
 
@@ -46,7 +58,11 @@ struct Candidate {
 class Search {
  public:
   Search(const ConfigSource& source, const Spec& spec)
-      : source_(source), spec_(spec), families_(LayoutFamilies(spec)), bounds_(families_.size()) {}
+      : stack_(ReadWithoutMeasurements(source)),
+        spec_(spec),
+        hardware_(HardwareOf(spec.cluster)),
+        families_(LayoutFamilies(spec)),
+        bounds_(families_.size()) {}
 
   SearchResult Run(size_t count, bool stop_at_first) && {
     ForEachInParallel(families_.size(), [this](size_t family) { MeasureFamily(family); });
@@ -77,10 +93,7 @@ class Search {
 
  private:
   std::optional<Config> Load(const Layout& layout) const {
-    ConfigSource source = source_;
-    std::ranges::copy(OverridesFor(layout, spec_), std::back_inserter(source.overrides));
-    Diagnostics ignored;
-    std::optional<Config> config = LoadConfig(source, ignored);
+    std::optional<Config> config = LoadVariant(stack_, OverridesFor(layout, spec_));
     if (!config || !KeepsBatches(config->spec)) return std::nullopt;
     return config;
   }
@@ -102,7 +115,7 @@ class Search {
     for (const Layout& layout : families_[family]) {
       if (layout.schedule != PipelineSchedule::kOneForwardOneBackward) continue;
       if (std::optional<Config> config = Load(layout)) {
-        bounds_[family].emplace(*std::move(config));
+        bounds_[family].emplace(*std::move(config), hardware_);
         return;
       }
     }
@@ -148,13 +161,14 @@ class Search {
   std::optional<Trial> Try(const Layout& layout) const {
     const std::optional<Config> config = Load(layout);
     if (!config) return std::nullopt;
-    Trial trial = TryConfig(*config);
+    Trial trial = TryConfig(*config, hardware_);
     trial.overrides = OverridesFor(layout, spec_);
     return trial;
   }
 
-  const ConfigSource& source_;
+  Stack stack_;
   const Spec& spec_;
+  Hardware hardware_;
   std::vector<LayoutFamily> families_;
   std::vector<std::optional<FamilyBounds>> bounds_;  // Absent where the config allows none of the family.
   std::multimap<double, Candidate> queue_;           // By least possible seconds.
@@ -163,9 +177,9 @@ class Search {
 
 }  // namespace
 
-Trial TryConfig(const Config& config) {
+Trial TryConfig(const Config& config, const Hardware& hardware) {
   const pb::Plan plan = Compile(config);
-  const Prediction prediction = Predict(plan);
+  const Prediction prediction = Predict(plan, hardware);
   return {.spec = config.spec,
           .recomputation = plan.training().recomputation(),
           .fits = Fits(plan),

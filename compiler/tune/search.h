@@ -21,7 +21,7 @@ struct Trial {
   Breakdown breakdown;
 };
 
-Trial TryConfig(const Config& config);
+Trial TryConfig(const Config& config, const Hardware& hardware);
 
 struct SearchResult {
   std::vector<Trial> best;  // They fit. The fastest comes first.
