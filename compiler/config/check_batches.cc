@@ -5,12 +5,15 @@
 
 #include "compiler/config/checks.h"
 #include "compiler/config/run_length.h"
+#include "schema/units.h"
 
 namespace mplan {
 namespace {
 
 // Each size of a ramp-up is a phase in the plan.
 constexpr int64_t kMaxIncrements = 100'000;
+// Each is also scheduled and verified by itself. This is kMaxStepPasses for all of them together.
+constexpr int64_t kMaxRampUpPasses = 1 << 25;
 
 bool Interleaves(const ParallelSpec& parallel, int64_t micro_batches) {
   if (parallel.virtual_stages == 1) return true;
@@ -147,6 +150,34 @@ bool CheckLength(Review& review) {
   return false;
 }
 
+void CheckScheduleSize(Review& review) {
+  const Spec& spec = review.spec();
+  const int64_t stages = spec.parallel.pipeline * spec.parallel.virtual_stages;
+  if (stages > spec.model.layers) return;  // CheckLayout has refused it.
+  const auto refuse = [&](const KeyList& keys, std::string_view subject, int64_t micro_batches, int64_t limit,
+                          const std::string& hint) {
+    review.Refuse(
+        {.code = "too-large",
+         .keys = keys + KeyList{"train.micro_batch", "parallel.pipeline", "parallel.virtual_stages"},
+         .message = fmt::format("{} at most {} micro-batches x pipeline stages, not {} x {}", subject,
+                                FormatCount(limit), FormatCount(micro_batches), FormatCount(stages)),
+         .hints = {hint},
+         .background = LayoutKeys()});
+  };
+  const int64_t in_step = spec.train.global_batch / BatchUnit(spec);
+  int64_t in_ramp_up = 0;
+  for (const BatchPhase& phase : BatchPhases(spec, RunSteps(spec)))
+    in_ramp_up += phase.samples / BatchUnit(spec);
+  if (in_step * stages > kMaxStepPasses) {
+    refuse({"train.global_batch"}, "a step has", in_step, kMaxStepPasses,
+           "`train.global_batch` counts samples, not tokens; lower it, or raise `train.micro_batch`");
+  } else if (in_ramp_up * stages > kMaxRampUpPasses) {
+    refuse({"train.ramp_up.increment", "train.ramp_up.start", "train.global_batch"},
+           "a ramp-up's batch sizes together have", in_ramp_up, kMaxRampUpPasses,
+           "raise `train.ramp_up.increment`");
+  }
+}
+
 bool BatchesAreSound(Review& review) {
   const Spec& spec = review.spec();
   const bool ramps = spec.train.ramp_up.samples > 0;
@@ -170,7 +201,10 @@ KeyList LengthKeys() {
 void CheckBatches(Review& review) {
   const TrainSpec& train = review.spec().train;
   if (train.tokens > 0 && !review.Trusts({"model.seq_length"})) review.Doubt("train.tokens");
-  if (BatchesAreSound(review)) return;
+  if (BatchesAreSound(review)) {
+    CheckScheduleSize(review);
+    return;
+  }
   // With a constant batch, the learning-rate schedule can still be checked.
   if (train.ramp_up.samples > 0 || train.steps == 0) review.Doubt("train.global_batch");
 }

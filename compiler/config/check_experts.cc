@@ -5,9 +5,13 @@
 
 #include "compiler/config/checks.h"
 #include "compiler/config/keys.h"
+#include "schema/units.h"
 
 namespace mplan {
 namespace {
+
+// A plan lists every parameter of every expert.
+constexpr int64_t kMaxExpertsInAll = 1 << 18;
 
 bool CountsByRank(Review& review) { return review.spec().model.moe.experts_per_rank > 0; }
 
@@ -169,7 +173,8 @@ void CheckExpertWeights(Review& review) {
   const int64_t halves = model.activation == ActivationKind::kSwiGlu ? 2 : 1;
   const int64_t rows = model.moe.experts / parallel.expert *
                        std::max(model.hidden, halves * model.ffn_hidden / parallel.expert_tensor);
-  const int64_t layer_width = (halves + 1) * model.ffn_hidden * (model.layers / model.moe.every);
+  const int64_t layers = model.layers / model.moe.every;
+  const int64_t layer_width = (halves + 1) * model.ffn_hidden * layers;
   const double parameters =
       static_cast<double>(layer_width) * static_cast<double>(model.moe.experts * model.hidden);
   if (parameters > kMaxElements) {
@@ -177,6 +182,12 @@ void CheckExpertWeights(Review& review) {
         {.code = "too-large",
          .keys = keys + KeyList{"model.layers"},
          .message = fmt::format("experts of about {:.0e} parameters are too large to plan", parameters)});
+  } else if (model.moe.experts * layers > kMaxExpertsInAll) {
+    review.Refuse({.code = "too-large",
+                   .keys = CountKeys(review) + KeyList{"model.layers", "model.moe.every"},
+                   .message = fmt::format(
+                       "a model has at most {} experts in all, not {} in each of {} layers",
+                       FormatCount(kMaxExpertsInAll), FormatCount(model.moe.experts), FormatCount(layers))});
   } else if (rows > INT32_MAX) {
     review.Refuse(
         {.code = "too-large",

@@ -7,6 +7,9 @@
 namespace mplan {
 namespace {
 
+// Some forms of attention hold several copies of a micro-batch's scores, whose bytes must not overflow.
+constexpr double kMaxScores = 1e17;
+
 void CheckHeads(Review& review) {
   const ModelSpec& model = review.spec().model;
   if (!review.IsWritten("model.head_size") && model.hidden % model.heads != 0) {
@@ -69,6 +72,7 @@ void CheckSize(Review& review) {
   const int64_t layer_width = model.hidden + 3 * ffn_hidden + 4 * model.heads * model.head_size;
   const auto width = static_cast<double>(model.layers * layer_width + 2 * model.vocab);
   const int64_t tokens = review.spec().train.micro_batch * model.seq_length;
+  const double scores = static_cast<double>(tokens) * static_cast<double>(model.heads * model.seq_length);
   const KeyList shape = {"model.hidden",    "model.layers", "model.ffn_hidden",
                          "model.head_size", "model.vocab",  "model.moe.dense_ffn_hidden"};
   if (const double parameters = width * static_cast<double>(model.hidden); parameters > kMaxElements) {
@@ -77,7 +81,8 @@ void CheckSize(Review& review) {
          .keys = shape,
          .message = fmt::format("a model of about {:.0e} parameters is too large to plan", parameters)});
     review.Doubt("model.hidden");
-  } else if (tokens > INT32_MAX || width * static_cast<double>(tokens) > kMaxElements) {
+  } else if (tokens > INT32_MAX || width * static_cast<double>(tokens) > kMaxElements ||
+             scores > kMaxScores) {
     review.Refuse(
         {.code = "too-large",
          .keys = {"train.micro_batch", "model.seq_length"},

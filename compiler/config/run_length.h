@@ -8,6 +8,10 @@
 
 namespace mplan {
 
+// The most micro-batches times pipeline stages in a step. The compiler and the verifier hold the calls of
+// each.
+inline constexpr int64_t kMaxStepPasses = 1 << 20;
+
 struct BatchPhase {
   int64_t steps = 0;
   int64_t samples = 0;  // In each of those steps.

@@ -5,11 +5,21 @@
 
 #include "compiler/passes/packing.h"
 #include "compiler/passes/passes.h"
+#include "schema/error.h"
 #include "schema/operands.h"
 #include "schema/units.h"
 
 namespace mplan {
 namespace {
+
+// The plan's format allows no larger arena.
+constexpr double kMaxArenaBytes = 0x1p52;
+// The packing adds sizes up, which must not overflow.
+constexpr double kMaxPackedBytes = 0x1p62;
+
+void RequireBelow(double limit, double bytes) {
+  if (bytes >= limit) throw Error("the run is too large to plan: one GPU would need over 4 PiB");
+}
 
 // Copies the tensors and buffers that a program uses out of the module's table.
 void TakeOwnTensors(const pb::Program& table, pb::Program& program) {
@@ -72,6 +82,9 @@ class MemoryAssigner {
   explicit MemoryAssigner(pb::Program& program) : program_(program), lives_(program.buffers_size()) {}
 
   void Assign() {
+    double all_bytes = 0;
+    for (const pb::Buffer& buffer : program_.buffers()) all_bytes += static_cast<double>(buffer.bytes());
+    RequireBelow(kMaxPackedBytes, all_bytes);
     FindLives();
     ReuseInputs();
     int64_t run_bytes = 0;
@@ -81,9 +94,11 @@ class MemoryAssigner {
       run_bytes += RoundUp(static_cast<int64_t>(buffer.bytes()), kBufferAlignment);
     }
     const int64_t slot_bytes = Place(pb::Buffer::SLOT, run_bytes);
+    RequireBelow(kMaxArenaBytes, static_cast<double>(slot_bytes) * program_.slots());
     const int64_t blocks_start = run_bytes + slot_bytes * program_.slots();
     program_.set_slot_bytes(slot_bytes);
     program_.set_arena_bytes(blocks_start + Place(pb::Buffer::BLOCK, blocks_start));
+    RequireBelow(kMaxArenaBytes, static_cast<double>(program_.arena_bytes()));
   }
 
  private:

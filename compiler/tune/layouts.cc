@@ -6,6 +6,8 @@
 #include <array>
 #include <numeric>
 
+#include "compiler/config/run_length.h"
+
 namespace mplan {
 namespace {
 
@@ -32,6 +34,8 @@ LayoutFamily Pipelines(Layout layout, const Spec& spec) {
     if (spec.train.global_batch % unit != 0 || gpus % (layout.expert * layout.expert_tensor * pipeline) != 0)
       continue;
     const auto add = [&](PipelineSchedule schedule, int64_t virtual_stages) {
+      // Even the sketch of such a schedule would be too large.
+      if (spec.train.global_batch / unit * pipeline * virtual_stages > kMaxStepPasses) return;
       layout.pipeline = pipeline;
       layout.schedule = schedule;
       layout.virtual_stages = virtual_stages;

@@ -122,6 +122,20 @@ def test_a_deep_override(setting):
         (["model.moe.experts=4097"], "to 4096"),
         (["cluster.nodes=131073", "cluster.gpus_per_node=8"], "at most 1048576 GPUs"),
         (["train.global_batch=16777232"], "to 16777216"),
+        (
+            ["train.global_batch=16777216", "train.micro_batch=1"],
+            "a step has at most 1,048,576 micro-batches",
+        ),
+        (
+            [
+                "train.global_batch=1e6",
+                "train.steps=1e6",
+                "train.ramp_up={start=16, increment=16, samples=1e10}",
+            ],
+            "together have at most 33,554,432 micro-batches",
+        ),
+        (["model.moe.experts=4096", "model.layers=10000"], "at most 262,144 experts in all"),
+        (["model.hidden=1048576", "model.layers=128"], "one GPU would need over 4 PiB"),
     ],
 )
 def test_a_run_past_a_limit(settings, message):
