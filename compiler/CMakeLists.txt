@@ -2,27 +2,28 @@ add_subdirectory(config)
 add_subdirectory(import)
 
 mplan_library(mplan_verify
-  SOURCES verify/accesses.cc verify/classes.cc verify/dataflow.cc verify/experts.cc verify/groups.cc verify/progress.cc
-          verify/races.cc verify/reductions.cc verify/taps.cc verify/totals.cc verify/verify.cc verify/weights.cc
+  SOURCES verify/accesses.cc verify/classes.cc verify/dataflow.cc verify/experts.cc verify/groups.cc
+          verify/progress.cc verify/races.cc verify/reductions.cc verify/taps.cc verify/totals.cc
+          verify/verify.cc verify/weights.cc
   PUBLIC mplan_schema)
 
 mplan_library(mplan_compiler
   SOURCES compile.cc fit.cc
-          cost/block_time.cc cost/hardware.cc cost/kernels.cc cost/live_memory.cc cost/memory.cc cost/network.cc
-          cost/corrections.cc cost/pipeline_time.cc cost/time.cc
+          cost/block_time.cc cost/corrections.cc cost/hardware.cc cost/kernels.cc cost/live_memory.cc
+          cost/memory.cc cost/network.cc cost/pipeline_time.cc cost/time.cc
           ir/print.cc ir/tensors.cc
           job/directives.cc job/script.cc job/shell.cc
           model/decoder.cc model/parameters.cc
-          ops/attention.cc ops/elementwise.cc ops/experts.cc ops/gradients.cc ops/linear.cc ops/movement.cc
-          ops/head_norm.cc ops/routing.cc ops/tokens.cc
-          passes/add_optimizer.cc passes/assign_memory.cc passes/buckets.cc passes/cut_stages.cc passes/add_taps.cc
-          passes/differentiate.cc passes/fuse.cc passes/insert_waits.cc passes/overlap_tensor_transfers.cc
-          passes/packing.cc passes/place_ranks.cc passes/recompute_activations.cc passes/schedule_pipeline.cc
-          passes/fuse_casts.cc passes/quantize_linears.cc
+          ops/attention.cc ops/elementwise.cc ops/experts.cc ops/gradients.cc ops/head_norm.cc ops/linear.cc
+          ops/movement.cc ops/routing.cc ops/tokens.cc
+          passes/add_optimizer.cc passes/add_taps.cc passes/assign_memory.cc passes/buckets.cc
+          passes/cut_stages.cc passes/differentiate.cc passes/fuse.cc passes/fuse_casts.cc
+          passes/insert_waits.cc passes/overlap_tensor_transfers.cc passes/packing.cc passes/place_ranks.cc
+          passes/quantize_linears.cc passes/recompute_activations.cc passes/schedule_pipeline.cc
           passes/shard.cc passes/shard_attention.cc passes/shard_experts.cc
-          pipeline/calls.cc pipeline/order.cc
-          report/advice.cc report/compare.cc report/html.cc report/json.cc report/text.cc report/trace.cc
-          report/tuning.cc
+          pipeline/calls.cc pipeline/order.cc pipeline/stage_layers.cc
+          report/advice.cc report/compare.cc report/html.cc report/json.cc report/text.cc report/toml.cc
+          report/trace.cc report/tuning.cc
           tune/bounds.cc tune/layouts.cc tune/search.cc tune/sketch.cc
   PUBLIC mplan_config mplan_schema
   PRIVATE nlohmann_json::nlohmann_json Threads::Threads)

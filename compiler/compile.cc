@@ -7,7 +7,7 @@
 #include "compiler/ir/print.h"
 #include "compiler/model/decoder.h"
 #include "compiler/passes/passes.h"
-#include "compiler/passes/stage_layers.h"
+#include "compiler/pipeline/stage_layers.h"
 #include "schema/units.h"
 
 namespace mplan {

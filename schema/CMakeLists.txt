@@ -12,8 +12,8 @@ target_include_directories(mplan_proto SYSTEM PUBLIC "${generated}")
 target_link_libraries(mplan_proto PUBLIC protobuf::libprotobuf)
 
 mplan_library(mplan_schema
-  SOURCES bounds.cc fp8_bounds.cc operands.cc plan_file.cc rank.cc schedule.cc segments.cc
-          json_nesting.cc measurement.cc shape_bounds.cc tensor.cc units.cc work.cc hooks.cc tap_bounds.cc token_share.cc
+  SOURCES bounds.cc fp8_bounds.cc hooks.cc json_nesting.cc measurement.cc operands.cc plan_file.cc rank.cc
+          schedule.cc segments.cc shape_bounds.cc tap_bounds.cc tensor.cc token_share.cc units.cc work.cc
   PUBLIC mplan_proto fmt::fmt)
 mplan_precompile(mplan_schema)
 

@@ -7,6 +7,7 @@
 #include "compiler/cli/check_formats.h"
 #include "compiler/compile.h"
 #include "compiler/config/presets.h"
+#include "compiler/config/sources.h"
 #include "compiler/cost/memory.h"
 #include "compiler/fit.h"
 #include "compiler/ir/print.h"
@@ -20,10 +21,6 @@
 
 namespace mplan {
 namespace {
-
-void PrintDiagnostics(const Diagnostics& diagnostics) {
-  for (const Diagnostic& diagnostic : diagnostics) fmt::print(stderr, "{}", Render(diagnostic));
-}
 
 std::optional<Config> LoadAloud(const ConfigSource& source) {
   Diagnostics diagnostics;
@@ -57,8 +54,7 @@ bool NamesPlan(const ConfigSource& source) {
   return LooksLikePlan(source.name) || source.name.ends_with(".pb");
 }
 
-}  // namespace
-
+// A stored plan is taken without its proof.
 std::optional<pb::Plan> LoadOrCompile(const ConfigSource& source) {
   if (NamesPlan(source)) {
     if (!source.overrides.empty())
@@ -67,6 +63,12 @@ std::optional<pb::Plan> LoadOrCompile(const ConfigSource& source) {
   }
   const std::optional<Config> config = LoadAloud(source);
   return config ? std::optional(CompileVerified(*config)) : std::nullopt;
+}
+
+}  // namespace
+
+void PrintDiagnostics(const Diagnostics& diagnostics) {
+  for (const Diagnostic& diagnostic : diagnostics) fmt::print(stderr, "{}", Render(diagnostic));
 }
 
 std::optional<pb::Plan> LoadVerified(const ConfigSource& source) {
@@ -80,8 +82,7 @@ std::optional<pb::Plan> LoadVerified(const ConfigSource& source) {
 }
 
 int RunCompile(const ConfigSource& source, const std::string& output) {
-  std::error_code ignored;
-  if (std::filesystem::equivalent(source.name, output, ignored) || output.ends_with(".toml")) {
+  if (IsSameFile(source.name, output) || output.ends_with(".toml")) {
     throw Error("the plan would overwrite a config; give -o a name such as plan.pb, not {}", output);
   }
   Diagnostics diagnostics;

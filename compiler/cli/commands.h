@@ -10,9 +10,9 @@
 
 namespace mplan {
 
-// The plan in a file, or the verified plan of a config. Faults in a config are printed.
-std::optional<pb::Plan> LoadOrCompile(const ConfigSource& source);
-// A stored plan must also pass the proof, as any that is to be simulated must.
+void PrintDiagnostics(const Diagnostics& diagnostics);
+
+// The plan in a file or of a config, once it has passed the proof. Faults in a config are printed.
 std::optional<pb::Plan> LoadVerified(const ConfigSource& source);
 
 int RunCompile(const ConfigSource& source, const std::string& output);

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 
+#include "compiler/cli/commands.h"
 #include "compiler/cli/planning.h"
 #include "compiler/compile.h"
 #include "compiler/config/review.h"
 #include "compiler/config/run_length.h"
 #include "compiler/config/sources.h"
 #include "compiler/config/stack.h"
+#include "compiler/report/toml.h"
 #include "compiler/report/tuning.h"
 #include "compiler/verify/verify.h"
 #include "schema/error.h"
@@ -22,10 +24,6 @@ namespace {
 constexpr int64_t kMostGrowth = 64;
 // The rounding of a longer sum in bf16 begins to show.
 constexpr int64_t kMostBf16Terms = 32;
-
-void Print(const Diagnostics& diagnostics) {
-  for (const Diagnostic& diagnostic : diagnostics) fmt::print(stderr, "{}", Render(diagnostic));
-}
 
 // Whether `path` is the config, one that it extends, or its cluster profile.
 bool IsPartOf(const ConfigSource& source, const std::string& path) {
@@ -111,7 +109,7 @@ void Deliver(ConfigSource source, const Trial& winner, const std::string& output
   const Config config = LoadConfig(source, warnings).value();
   Verify(Compile(config));
   for (const Diagnostic& warning : warnings) {
-    if (warning.code != "no-effect" && !winner.overrides.empty()) Print({warning});
+    if (warning.code != "no-effect" && !winner.overrides.empty()) PrintDiagnostics({warning});
   }
   if (!output.empty()) {
     SaveFile(AsToml(config, warnings), output);
@@ -136,7 +134,7 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
   Diagnostics diagnostics;
   const std::optional<Config> config = LoadConfig(source, diagnostics);
   std::optional<Spec> spec = config ? config->spec : SpecBehindLayoutFaults(source, diagnostics);
-  if (config || !spec) Print(diagnostics);
+  if (config || !spec) PrintDiagnostics(diagnostics);
   if (!spec) return kExitFailed;
   if (config) spec->train.global_batch = RunningBatch(*spec, spec->train.global_batch);
 
@@ -154,7 +152,7 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
     result.best.resize(std::min(result.best.size(), options.top));
   }
   if (result.best.empty()) {
-    if (!config) Print(diagnostics);
+    if (!config) PrintDiagnostics(diagnostics);
     if (options.fewest_nodes)
       throw Error("no layout fits, even on {} nodes", kMostGrowth * spec->cluster.nodes);
     if (result.layouts == 0) {

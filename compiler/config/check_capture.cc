@@ -93,17 +93,6 @@ void CheckSelection(Review& review, const std::string& key, const std::vector<st
 
 }  // namespace
 
-std::vector<int64_t> CapturedLayers(const Spec& spec) {
-  const CaptureSpec& capture = spec.capture;
-  std::vector<int64_t> layers;
-  for (int64_t layer = 0; layer < spec.model.layers; ++layer) {
-    if (capture.layers.empty() ? layer % capture.layer_stride == 0
-                               : std::ranges::find(capture.layers, layer) != capture.layers.end())
-      layers.push_back(layer);
-  }
-  return layers;
-}
-
 void CheckCapture(Review& review) {
   const Spec& spec = review.spec();
   const CaptureSpec& capture = spec.capture;

@@ -1,4 +1,4 @@
-// The keys of [train], [optimizer], [data], [log] and [job].
+// The keys of [train], [optimizer], [data], [checkpoint], [log] and [job].
 #include <algorithm>
 
 #include "compiler/config/keys.h"

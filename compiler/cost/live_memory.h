@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "compiler/cost/time.h"
+#include "compiler/cost/pipeline_time.h"
 
 namespace mplan {
 

@@ -44,6 +44,13 @@ double CollectiveFormula(pb::Collective::Kind kind, Spread spread, double bytes,
          (spread.nodes - 1) * kNetworkHopSeconds + flow;
 }
 
+// `bytes` is the size of the larger operand.
+double CollectiveSeconds(pb::Collective::Kind kind, Spread spread, double bytes, const Hardware& hardware) {
+  if (spread.members == 1) return hardware.efficiencies.kernel_seconds;
+  return CollectiveFormula(kind, spread, bytes, hardware) *
+         hardware.measured_links.Ratio(CollectiveName(kind), spread.members, spread.nodes, bytes);
+}
+
 double MessageFormula(double bytes, bool crosses_nodes, const Hardware& hardware) {
   const double bandwidth =
       crosses_nodes ? hardware.network_bytes_per_second : hardware.nvlink_bytes_per_second;
@@ -65,12 +72,6 @@ Spread SpreadOf(const pb::Plan& plan, pb::Axis axis) {
     spread.nodes = std::max(spread.nodes, nodes);
   }
   return spread;
-}
-
-double CollectiveSeconds(pb::Collective::Kind kind, Spread spread, double bytes, const Hardware& hardware) {
-  if (spread.members == 1) return hardware.efficiencies.kernel_seconds;
-  return CollectiveFormula(kind, spread, bytes, hardware) *
-         hardware.measured_links.Ratio(CollectiveName(kind), spread.members, spread.nodes, bytes);
 }
 
 double LeastCollectiveSeconds(pb::Collective::Kind kind, Spread spread, double bytes,

@@ -16,9 +16,6 @@ struct Spread {
 // That of the axis's most scattered group, since ranks that do the same thing wait for each other.
 Spread SpreadOf(const pb::Plan& plan, pb::Axis axis);
 
-// `bytes` is the size of the larger operand.
-double CollectiveSeconds(pb::Collective::Kind kind, Spread spread, double bytes, const Hardware& hardware);
-
 // No more than collectives take that have `bytes` in all, on these nodes or on more.
 double LeastCollectiveSeconds(pb::Collective::Kind kind, Spread spread, double bytes,
                               const Hardware& hardware);

@@ -4,7 +4,6 @@
 
 #include "compiler/compile.h"
 #include "compiler/config/presets.h"
-#include "compiler/config/text.h"
 #include "schema/segments.h"
 #include "schema/units.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/config/config.h"
+#include "compiler/config/spec.h"
 #include "compiler/import/translate.h"
 
 namespace mplan::importer {

@@ -8,7 +8,7 @@ namespace mplan {
 // Lays the ranks out on Megatron-LM's grid, and lists the process groups.
 void PlaceRanks(Module& module);
 
-// Rewrites the model as one tensor and context rank runs it, with the collectives that need.
+// Rewrites the model as one tensor and context rank runs it, with the collectives that this needs.
 void Shard(Module& module);
 
 // Cuts the model between layers into the pipeline's stages.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <string>
 #include <vector>
 
@@ -52,7 +51,7 @@ std::vector<uint32_t> Ends(const std::vector<uint32_t>& groups, int64_t size) {
 
 void PlaceRanks(Module& module) {
   const ParallelSpec& parallel = module.spec.parallel;
-  const int64_t world = module.spec.cluster.nodes * module.spec.cluster.gpus_per_node;
+  const int64_t world = module.spec.cluster.Gpus();
   const Digit tensor = {.size = parallel.tensor, .stride = 1};
   const Digit context = {.size = parallel.context, .stride = parallel.tensor};
   const int64_t inner = parallel.tensor * parallel.context;

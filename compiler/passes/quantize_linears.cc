@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "compiler/ops/ops.h"
+#include "compiler/ir/builder.h"
 #include "compiler/passes/passes.h"
 #include "schema/fp8_scale.h"
 #include "schema/operands.h"

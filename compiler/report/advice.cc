@@ -4,7 +4,6 @@
 
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
-#include "schema/rank.h"
 #include "schema/units.h"
 
 namespace mplan {

@@ -97,13 +97,14 @@ void Flatten(const Json& table, const std::string& prefix, Json& settings) {
   }
 }
 
-}  // namespace
-
+// The resolved config, nested as in TOML.
 Json StoredConfig(const pb::Plan& plan) {
   Json config = Json::parse(plan.config_json(), nullptr, /*allow_exceptions=*/false);
   if (!config.is_object()) throw Error("the config inside plan `{}` cannot be read", plan.name());
   return config;
 }
+
+}  // namespace
 
 Json StoredSettings(const pb::Plan& plan) {
   Json stored = Json::object();

@@ -9,10 +9,7 @@ namespace mplan {
 
 using Json = nlohmann::ordered_json;
 
-// The resolved config, nested as in TOML.
-Json StoredConfig(const pb::Plan& plan);
-
-// The same by dotted key, in the order of the reference page.
+// The resolved config by dotted key, in the order of the reference page.
 Json StoredSettings(const pb::Plan& plan);
 
 // What `explain --json` prints.

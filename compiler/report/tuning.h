@@ -10,7 +10,4 @@ namespace mplan {
 // The best layouts beside the config's own, if that is valid, and what sets each apart from the winner.
 std::string DescribeTrials(const std::vector<Trial>& best, const std::optional<Trial>& own);
 
-// A file that needs no other, with every key that the config or what it extends has set.
-std::string AsToml(const Config& config, const Diagnostics& warnings);
-
 }  // namespace mplan

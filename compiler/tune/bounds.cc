@@ -7,7 +7,7 @@
 #include "compiler/compile.h"
 #include "compiler/cost/block_time.h"
 #include "compiler/cost/memory.h"
-#include "compiler/passes/stage_layers.h"
+#include "compiler/pipeline/stage_layers.h"
 #include "schema/operands.h"
 #include "schema/tensor.h"
 #include "schema/units.h"
