@@ -11,10 +11,13 @@ add_library(mplan_proto STATIC ${proto_sources})
 target_include_directories(mplan_proto SYSTEM PUBLIC "${generated}")
 target_link_libraries(mplan_proto PUBLIC protobuf::libprotobuf)
 
+# Apart, so that a program can use it without Protobuf.
+mplan_library(mplan_shell_quote SOURCES shell_quote.cc PRIVATE fmt::fmt)
+
 mplan_library(mplan_schema
   SOURCES bounds.cc fp8_bounds.cc hooks.cc json_nesting.cc measurement.cc operands.cc plan_file.cc rank.cc
           schedule.cc segments.cc shape_bounds.cc tap_bounds.cc tensor.cc token_share.cc units.cc work.cc
-  PUBLIC mplan_proto fmt::fmt)
+  PUBLIC mplan_proto mplan_shell_quote fmt::fmt)
 mplan_precompile(mplan_schema)
 
 add_subdirectory(cli)

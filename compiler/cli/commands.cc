@@ -11,12 +11,12 @@
 #include "compiler/cost/memory.h"
 #include "compiler/fit.h"
 #include "compiler/ir/print.h"
-#include "compiler/job/shell.h"
 #include "compiler/report/report.h"
 #include "compiler/verify/verify.h"
 #include "schema/error.h"
 #include "schema/plan_file.h"
 #include "schema/segments.h"
+#include "schema/shell_quote.h"
 #include "schema/units.h"
 
 namespace mplan {

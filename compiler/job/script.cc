@@ -7,6 +7,7 @@
 #include "compiler/job/shell.h"
 #include "schema/error.h"
 #include "schema/rank.h"
+#include "schema/shell_quote.h"
 
 namespace mplan {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "compiler/config/text.h"
 #include "schema/error.h"
+#include "schema/shell_quote.h"
 
 namespace mplan {
 namespace {
@@ -51,24 +52,6 @@ std::vector<Piece> ParsePath(std::string_view path) {
 }
 
 }  // namespace
-
-std::string ShellQuote(std::string_view text) {
-  const auto is_plain = [](char c) {
-    return IsLetter(c) || IsDigit(c) || std::string_view("_-./:,=+@").find(c) != std::string_view::npos;
-  };
-  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
-  // Control characters are spelt out: sbatch refuses a script that holds a carriage return.
-  const bool escapes = std::ranges::any_of(text, IsControl);
-  std::string word = escapes ? "$'" : "'";
-  for (const char c : text) {
-    if (escapes && (IsControl(c) || c == '\'' || c == '\\')) {
-      word += fmt::format("\\x{:02x}", static_cast<unsigned char>(c));
-    } else {
-      word += c == '\'' ? R"('\'')" : std::string(1, c);
-    }
-  }
-  return word + "'";
-}
 
 std::string ShellPath(std::string_view path) {
   std::string word;

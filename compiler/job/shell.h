@@ -1,4 +1,4 @@
-// Users' text as words of a bash script.
+// Users' paths as words of a bash script.
 #pragma once
 
 #include <set>
@@ -6,9 +6,6 @@
 #include <string_view>
 
 namespace mplan {
-
-// One word that stands for exactly this text.
-std::string ShellQuote(std::string_view text);
 
 // One word in which $NAME, ${NAME}, $$ and a leading ~ mean what they do in a data path, and all
 // else is text. The script stops if such a variable is unset or empty.

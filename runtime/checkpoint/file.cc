@@ -7,6 +7,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <utility>
@@ -86,6 +87,18 @@ void CreateFolders(const std::filesystem::path& folder) {
   std::error_code error;
   create_directories(folder, error);
   if (error) throw Error("cannot create the folder {}: {}", folder.string(), error.message());
+}
+
+std::vector<std::filesystem::path> ReadFolder(const std::filesystem::path& folder) {
+  std::error_code error;
+  std::vector<std::filesystem::path> paths;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  if (error) throw Error("cannot read the folder {}: {}", folder.string(), error.message());
+  std::ranges::sort(paths);
+  return paths;
 }
 
 void Rename(const std::filesystem::path& from, const std::filesystem::path& to) {

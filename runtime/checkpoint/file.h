@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "schema/error.h"
 
@@ -46,6 +47,8 @@ void WriteDurably(const std::filesystem::path& path, std::string_view bytes);
 // Makes the folder's list of names durable.
 void SyncFolder(const std::filesystem::path& folder);
 void CreateFolders(const std::filesystem::path& folder);
+// Sorted.
+std::vector<std::filesystem::path> ReadFolder(const std::filesystem::path& folder);
 // In one step, and durably.
 void Rename(const std::filesystem::path& from, const std::filesystem::path& to);
 

@@ -31,15 +31,7 @@ bool Present(const fs::path& path) {
 }
 
 std::vector<fs::path> Children(const fs::path& folder) {
-  std::vector<fs::path> children;
-  if (Absent(folder)) return children;
-  std::error_code error;
-  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
-       next.increment(error)) {
-    children.push_back(next->path());
-  }
-  if (error) throw Error("cannot read the folder {}: {}", folder.string(), error.message());
-  return children;
+  return Absent(folder) ? std::vector<fs::path>() : ReadFolder(folder);
 }
 
 // Negative if its name has none.

@@ -3,7 +3,7 @@ find_package(CURL REQUIRED)
 mplan_library(mrun_capture_store
   SOURCES backlog.cc batch.cc connection.cc database.cc file_sink.cc folders.cc losses.cc spool.cc store.cc tables.cc
   PUBLIC fmt::fmt
-  PRIVATE mrun_file CURL::libcurl nlohmann_json::nlohmann_json Threads::Threads)
+  PRIVATE mplan_shell_quote mrun_file CURL::libcurl nlohmann_json::nlohmann_json Threads::Threads)
 
 mplan_program(mcapture
   SOURCES mcapture/commands.cc mcapture/main.cc

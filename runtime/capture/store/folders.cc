@@ -21,17 +21,6 @@ namespace fs = std::filesystem;
 constexpr std::string_view kRecord = "run.json";
 constexpr std::string_view kUnfinished = ".partial";
 
-std::vector<fs::path> List(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> paths;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    paths.push_back(entry->path());
-  }
-  if (error) throw Error("cannot read the folder {}: {}", folder.string(), error.message());
-  std::ranges::sort(paths);
-  return paths;
-}
-
 template <typename Number>
 std::optional<Number> NumberAfter(std::string_view prefix, std::string_view text) {
   if (!text.starts_with(prefix)) return std::nullopt;
@@ -111,14 +100,14 @@ std::vector<fs::path> FindRunFolders(const fs::path& root) {
     return !exists(folder / kRecord, ignored);
   };
   if (!is_other(root)) return {root};
-  std::vector<fs::path> folders = List(root);
+  std::vector<fs::path> folders = ReadFolder(root);
   std::erase_if(folders, is_other);
   return folders;
 }
 
 int32_t NextAttemptInFolder(const fs::path& run_folder) {
   int32_t next = 0;
-  for (const fs::path& path : List(run_folder)) {
+  for (const fs::path& path : ReadFolder(run_folder)) {
     next = std::max(next, NumberAfter<int32_t>("attempt-", path.filename().string()).value_or(-1) + 1);
   }
   return next;
@@ -134,7 +123,7 @@ fs::path OpenRankFolder(const fs::path& run_folder, int rank) {
   if (access(folder.c_str(), W_OK) != 0) throw Error("cannot write to the folder {}", folder.string());
   // A newer one may belong to a job that still runs.
   const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(1);
-  for (const fs::path& path : List(folder)) {
+  for (const fs::path& path : ReadFolder(folder)) {
     std::error_code error;
     if (path.extension() == kUnfinished && last_write_time(path, error) < long_ago && !error)
       remove(path, error);
@@ -144,10 +133,10 @@ fs::path OpenRankFolder(const fs::path& run_folder, int rank) {
 
 std::vector<RowFile> ListRowFiles(const fs::path& run_folder, int first_rank, int stride) {
   std::vector<RowFile> files;
-  for (const fs::path& folder : List(run_folder)) {
+  for (const fs::path& folder : ReadFolder(run_folder)) {
     const std::optional<int> rank = NumberAfter<int>("rank-", folder.filename().string());
     if (!rank || *rank % stride != first_rank) continue;
-    for (const fs::path& path : List(folder)) {
+    for (const fs::path& path : ReadFolder(folder)) {
       std::optional<RowFile> file = ParseName(path);
       if (!file) continue;
       std::error_code error;
@@ -179,9 +168,9 @@ std::string SpooledFileName(const Table& table, int64_t rows, std::string_view c
 
 int64_t ReadLostRows(const fs::path& run_folder) {
   int64_t lost = 0;
-  for (const fs::path& folder : List(run_folder)) {
+  for (const fs::path& folder : ReadFolder(run_folder)) {
     if (!NumberAfter<int>("rank-", folder.filename().string())) continue;
-    for (const fs::path& path : List(folder)) {
+    for (const fs::path& path : ReadFolder(folder)) {
       if (!NumberAfter<int64_t>("lost-", path.filename().string())) continue;
       lost += NumberAfter<int64_t>("", ReadWholeFile(path)).value_or(0);
     }

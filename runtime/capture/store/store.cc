@@ -1,7 +1,6 @@
 #include "runtime/capture/store/store.h"
 
 #include <algorithm>
-#include <cctype>
 #include <condition_variable>
 #include <csignal>
 #include <cstdio>
@@ -17,6 +16,7 @@
 #include "runtime/capture/store/file_sink.h"
 #include "runtime/capture/store/folders.h"
 #include "runtime/capture/store/spool.h"
+#include "schema/shell_quote.h"
 
 namespace mplan {
 namespace {
@@ -37,16 +37,6 @@ CaptureStoreSettings Checked(CaptureStoreSettings settings) {
 
 fs::path OpenRun(const fs::path& root, const CaptureStoreSettings& settings) {
   return dmi::OpenRunFolder(root, {settings.model_id, settings.server});
-}
-
-std::string ShellWord(const std::string& text) {
-  const auto is_plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '/' || c == '.' || c == '-' || c == '_';
-  };
-  if (std::ranges::all_of(text, is_plain)) return text;
-  std::string quoted = "'";
-  for (const char c : text) quoted += c == '\'' ? std::string("'\\''") : std::string(1, c);
-  return quoted + "'";
 }
 
 }  // namespace
@@ -241,7 +231,7 @@ std::string DescribeCapture(const CaptureStoreSettings& settings, const CaptureC
   if (counts.lost > 0) line += fmt::format("; {} were LOST", counts.lost);
   if (counts.spooled > 0) {
     line += fmt::format("; {} wait in the spool, so run: mcapture send {}", counts.spooled,
-                        ShellWord(absolute(settings.spool_dir).string()));
+                        ShellQuote(absolute(settings.spool_dir).string()));
   }
   return line;
 }
