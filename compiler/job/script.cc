@@ -111,6 +111,8 @@ Words Mounts(const pb::Job& job, const ScriptOptions& options) {
       throw Error("a container cannot mount `{}`, because of its comma", path);
   };
   require_no_comma(options.plan);
+  if (options.plan.string().find(':') != std::string::npos)
+    throw Error("a container cannot mount `{}`, because of its colon", options.plan.string());
   Words mounts = {R"("$PWD:$PWD")", R"("$plan:$plan")"};
   for (const std::string& mount : job.container_mounts()) {
     require_no_comma(mount);
@@ -146,7 +148,9 @@ std::string SlurmBody(const pb::Plan& plan, const ScriptOptions& options) {
   const bool saves = !plan.checkpointing().dir().empty();
   return fmt::format(
       "\n# Left over from the shell that submitted the job, these would mislead the ranks.\n"
-      "unset RANK WORLD_SIZE MASTER_ADDR MASTER_PORT\n{}{}{}{}"
+      "unset RANK WORLD_SIZE MASTER_ADDR MASTER_PORT\n"
+      "# After `sbatch --export=NONE`, srun would not pass on what this script exports.\n"
+      "export SLURM_EXPORT_ENV=ALL\n{}{}{}{}"
       "srun --kill-on-bad-exit=1 --distribution=block --cpus-per-task=\"${{SLURM_CPUS_PER_TASK:-1}}\" "
       "\"${{command[@]}}\"{}\n",
       Nodes(plan) > 1 ? kFindMaster : "", saves ? kFindEnd : "", Exports(plan.job()),

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <climits>
 #include <fstream>
 #include <map>
+#include <set>
 #include <sstream>
 
 #include "schema/error.h"
@@ -13,7 +15,8 @@ namespace mplan {
 namespace {
 
 constexpr int64_t kMostNodes = 1 << 20;
-constexpr int kDeepestInclude = 8;
+constexpr size_t kLongestName = 255;  // As in DNS. It also bounds the depth of Expand.
+constexpr size_t kMostFiles = 256;
 
 std::vector<std::string_view> SplitOutsideBrackets(std::string_view list) {
   std::vector<std::string_view> items;
@@ -32,11 +35,12 @@ std::vector<std::string_view> SplitOutsideBrackets(std::string_view list) {
 
 // Appends `prefix` followed by each name that `rest` stands for. False if `rest` is malformed.
 bool Expand(const std::string& prefix, std::string_view rest, std::vector<std::string>& names) {
+  if (prefix.size() > kLongestName) return false;
   const size_t open = rest.find('[');
   const size_t close = rest.find(']');
   if (open == std::string_view::npos && close == std::string_view::npos) {
     names.push_back(prefix + std::string(rest));
-    return !names.back().empty() && std::ssize(names) <= kMostNodes;
+    return !names.back().empty() && names.back().size() <= kLongestName && std::ssize(names) <= kMostNodes;
   }
   if (close == std::string_view::npos || close < open) return false;
   for (const std::string_view range : SplitOutsideBrackets(rest.substr(open + 1, close - open - 1))) {
@@ -61,9 +65,14 @@ bool ReadLine(std::istream& file, std::string& line) {
     part = part.substr(0, part.find('#'));
     line += part.substr(0, part.find_last_not_of(" \t\r") + 1);
     if (!line.ends_with('\\')) return true;
-    line.back() = ' ';
+    line.pop_back();
   }
   return !line.empty();
+}
+
+std::string LowerCase(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
 }
 
 // The keys are in lower case. "Include FILE" counts as a key and its value.
@@ -73,8 +82,7 @@ std::map<std::string, std::string> ParseSettings(const std::string& line) {
   for (std::string word; words >> word;) {
     std::erase(word, '"');
     const size_t equals = word.find('=');
-    std::string key = word.substr(0, equals);
-    std::ranges::transform(key, key.begin(), [](unsigned char c) { return std::tolower(c); });
+    const std::string key = LowerCase(word.substr(0, equals));
     if (equals != std::string::npos) settings[key] = word.substr(equals + 1);
     if (key == "include") words >> settings[key];
   }
@@ -96,18 +104,38 @@ std::optional<std::string> AddressIn(std::map<std::string, std::string>& setting
   return addresses[std::min(index, addresses.size() - 1)];
 }
 
-std::optional<std::string> SearchFile(const std::filesystem::path& path, std::string_view node, int depth) {
-  std::ifstream file(path);
-  for (std::string line; ReadLine(file, line);) {
-    std::map<std::string, std::string> settings = ParseSettings(line);
-    std::optional<std::string> address;
-    if (settings.contains("nodename")) address = AddressIn(settings, node);
-    if (settings.contains("include") && depth < kDeepestInclude)
-      address = SearchFile(path.parent_path() / settings["include"], node, depth + 1);
-    if (address) return address;
+// Through slurm.conf and the files that it includes.
+class AddressSearch {
+ public:
+  explicit AddressSearch(std::string_view node) : node_(node) {}
+
+  std::optional<std::string> In(const std::filesystem::path& path) {
+    if (seen_.size() == kMostFiles || !seen_.insert(path).second) return std::nullopt;
+    std::ifstream file(path);
+    for (std::string line; ReadLine(file, line);) {
+      std::map<std::string, std::string> settings = ParseSettings(line);
+      if (settings.contains("clustername")) cluster_ = LowerCase(settings["clustername"]);
+      std::optional<std::string> address;
+      if (settings.contains("nodename")) address = AddressIn(settings, node_);
+      if (settings.contains("include")) address = In(path.parent_path() / WithCluster(settings["include"]));
+      if (address) return address;
+    }
+    return std::nullopt;
   }
-  return std::nullopt;
-}
+
+ private:
+  // %c stands for the cluster's name.
+  std::string WithCluster(std::string name) const {
+    for (size_t at = name.find("%c"); at != std::string::npos && name.size() < PATH_MAX;
+         at = name.find("%c", at + cluster_.size()))
+      name.replace(at, 2, cluster_);
+    return name;
+  }
+
+  std::string_view node_;
+  std::string cluster_;
+  std::set<std::filesystem::path> seen_;
+};
 
 }  // namespace
 
@@ -133,14 +161,15 @@ std::vector<int> ExpandTaskCounts(std::string_view list) {
     const std::optional<int64_t> count = ParseCount(item.substr(0, times));
     const std::optional<int64_t> nodes =
         times == std::string_view::npos ? 1 : ParseCount(item.substr(times + 2, item.size() - times - 3));
-    if (!count || !nodes || *nodes > kMostNodes) throw Error("`{}` is not a Slurm list of task counts", list);
+    if (!count || *count > INT32_MAX || !nodes || *nodes > kMostNodes - std::ssize(counts))
+      throw Error("`{}` is not a Slurm list of task counts", list);
     counts.insert(counts.end(), *nodes, static_cast<int>(*count));
   }
   return counts;
 }
 
 std::optional<std::string> FindNodeAddress(const std::filesystem::path& slurm_conf, std::string_view node) {
-  return SearchFile(slurm_conf, node, 0);
+  return AddressSearch(node).In(slurm_conf);
 }
 
 }  // namespace mplan

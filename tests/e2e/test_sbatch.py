@@ -100,6 +100,7 @@ def test_text_stays_text(tmp_path):
     assert words == ["/opt/my mrun", f"{folder}/plan.pb", "--device", "cuda", "--metrics", AWKWARD]
     assert environment["NOTE"] == AWKWARD
     assert environment["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
+    assert environment["SLURM_EXPORT_ENV"] == "ALL"
     assert "RANK" not in environment
 
 
@@ -142,6 +143,12 @@ def test_an_unset_variable_stops_the_script(tmp_path):
     assert result.returncode == 1
     assert "SPACE" in result.stderr
     assert "Pyxis is a Slurm plugin" in run("mplan", "sbatch", plan, "--scheduler", "pbs", status=1).stderr
+
+
+@pytest.mark.parametrize(("folder", "sign"), [("a,b", "comma"), ("12:30", "colon")])
+def test_a_plan_that_no_container_can_mount_is_refused(tmp_path, folder, sign):
+    plan = compile_plan(tmp_path / folder, TINY_LLAMA | CONTAINER | {"job.container_runtime": "apptainer"})
+    assert f"because of its {sign}" in run("mplan", "sbatch", plan, status=1).stderr
 
 
 def test_a_config_says_how_to_get_its_plan(tmp_path):

@@ -48,6 +48,14 @@ def test_the_script_trains_to_the_end(slurm, tmp_path):
     assert losses == pytest.approx(train(tmp_path / "alone", TINY_LLAMA).column("loss"), rel=1e-4)
 
 
+def test_the_scripts_variables_reach_the_ranks_where_sbatch_exports_few(slurm, tmp_path):
+    wrapper = wrap_mrun(tmp_path, 'echo "$NOTE $MASTER_ADDR"; exit')
+    script = write_script(tmp_path, TWO_BY_TWO | {"job.environment": ["NOTE=arrived"]}, "--mrun", wrapper)
+    job = slurm.submit(script, options=["--export=PATH,SLURM_CONF"])
+    assert slurm.wait(job) == "COMPLETED", log_of(script, job)
+    assert log_of(script, job).count("arrived 127.0.0.1\n") == 4
+
+
 def test_srun_alone_is_enough(slurm, tmp_path):
     result = slurm.run(
         "srun",

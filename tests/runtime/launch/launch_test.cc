@@ -8,6 +8,7 @@
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/roster.h"
 #include "schema/error.h"
+#include "tests/runtime/data/files.h"
 
 namespace mplan {
 namespace {
@@ -57,11 +58,16 @@ TEST(HostList, RefusesWhatIsMalformed) {
   for (const char* list :
        {"", "a,", "a[1", "a1]", "a]1[", "a[]", "a[2-1]", "a[x]", "a[1-]", "a[0-4000000000]"})
     EXPECT_THROW(ExpandHostList(list), Error) << list;
+  std::string deep = "a";
+  for (int i = 0; i < 40'000; ++i) deep += "[1]";
+  EXPECT_THROW(ExpandHostList(deep), Error);
+  EXPECT_THROW(ExpandHostList("a[0-999999]" + std::string(256, 'x')), Error);
 }
 
 TEST(HostList, ExpandsTaskCounts) {
   EXPECT_THAT(ExpandTaskCounts("2(x3),1"), ElementsAre(2, 2, 2, 1));
-  for (const char* list : {"", "2(x)", "2(3)", "(x3)"}) EXPECT_THROW(ExpandTaskCounts(list), Error) << list;
+  for (const char* list : {"", "2(x)", "2(3)", "(x3)", "2147483648", "1(x1000000),1(x1000000)"})
+    EXPECT_THROW(ExpandTaskCounts(list), Error) << list;
 }
 
 TEST(SlurmConf, GivesANodesAddress) {
@@ -76,6 +82,15 @@ TEST(SlurmConf, GivesANodesAddress) {
   EXPECT_EQ(MeetingOf(With(SlurmTask(), {{"SLURM_CONF", conf}})).host, "ib2");
   std::filesystem::remove(conf);
   std::filesystem::remove(included);
+}
+
+TEST(SlurmConf, IsReadAsSlurmReadsIt) {
+  const ScratchFolder folder;
+  std::filesystem::create_directory(folder / "parts");
+  WriteFile(folder / "slurm.conf", "ClusterName=Lab\nInclude slurm.conf\nInclude parts/%c.conf\n");
+  WriteFile(folder / "parts/lab.conf", "Include nodes.conf\n");
+  WriteFile(folder / "parts/nodes.conf", "NodeName=a,\\\nb NodeAddr=ib1,\\\nib2\n");
+  EXPECT_EQ(FindNodeAddress(folder / "slurm.conf", "b"), "ib2");
 }
 
 TEST(Slurm, ReadsTheStepAndNotTheAllocation) {
