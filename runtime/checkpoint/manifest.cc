@@ -117,15 +117,15 @@ Manifest Decode(const json& object) {
 }
 
 void CheckParts(const Manifest& manifest, const std::filesystem::path& path) {
-  constexpr int64_t kLongestSide = int64_t{1} << 31;
+  const auto is_side = [](int64_t length) { return length >= 0 && length <= INT32_MAX; };
   for (const auto& [name, whole] : manifest.shapes) {
-    bool fits = manifest.parts.contains(name) && whole.rows < kLongestSide && whole.cols < kLongestSide;
+    bool fits = manifest.parts.contains(name) && is_side(whole.rows) && is_side(whole.cols);
     int64_t left = fits ? whole.elements() : -1;
     for (size_t i = 0; fits && i < manifest.parts.at(name).size(); ++i) {
       const auto& [shard, box] = manifest.parts.at(name)[i];
       fits = shard >= 0 && shard < std::ssize(manifest.shards) && box.row >= 0 && box.col >= 0 &&
              box.rows > 0 && box.cols > 0 && box.rows <= whole.rows - box.row &&
-             box.cols <= whole.cols - box.col;
+             box.cols <= whole.cols - box.col && box.elements() <= left;
       if (fits) left -= box.elements();
     }
     if (!fits || left != 0) throw Damage(path, fmt::format("the parts of `{}` do not add up to it", name));

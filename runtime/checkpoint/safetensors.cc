@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <tuple>
 #include <utility>
 
 #include "runtime/checkpoint/floats.h"
@@ -29,6 +30,13 @@ int64_t BytesOf(const TensorEntry& tensor, pb::DType dtype) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) return -1;
   }
   return bytes;
+}
+
+// The library would convert a fraction, or a number out of range, without a word.
+bool AreCounts(const nlohmann::json& list) {
+  return list.is_array() && std::ranges::all_of(list, [](const nlohmann::json& number) {
+           return number.is_number_unsigned() && std::in_range<int64_t>(number.get<uint64_t>());
+         });
 }
 
 }  // namespace
@@ -108,6 +116,7 @@ SafetensorsReader::SafetensorsReader(std::filesystem::path path, std::string_vie
   file.Read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length > kLongestHeader)
     throw Damage(path_, "it does not start as a safetensors file does, with a header of at most 100 MB");
+  if (std::cmp_greater(length + kLengthBytes, file.Size())) throw Damage(path_, "it is cut short");
   std::string header(length, ' ');
   file.Read(kLengthBytes, std::as_writable_bytes(std::span(header)));
   header_checksum_ = Checksum(header);
@@ -119,6 +128,7 @@ SafetensorsReader::SafetensorsReader(std::filesystem::path path, std::string_vie
   } catch (const nlohmann::json::exception&) {
     throw Damage(path_, "its header is not a list of tensors");
   }
+  MeasureData();
   data_start_ = kLengthBytes + std::ssize(header);
   if (file.Size() - data_start_ != data_bytes_) {
     throw Damage(path_, fmt::format("it has {} bytes of data, and its header lists {}",
@@ -135,18 +145,32 @@ void SafetensorsReader::Parse(const std::string& header) {
       if (entry.is_object()) checksums_ = entry.value(kChecksumsKey, "");
       continue;
     }
+    const nlohmann::json& offsets = entry.at("data_offsets");
+    if (!AreCounts(entry.at("shape")) || !AreCounts(offsets) || offsets.size() != 2)
+      throw Damage(path_, fmt::format("the shape or the offsets of `{}` are malformed", name));
     Tensor& tensor = tensors_[name];
     tensor.name = name;
     entry.at("dtype").get_to(tensor.dtype);
     entry.at("shape").get_to(tensor.shape);
-    entry.at("data_offsets").at(0).get_to(tensor.begin);
-    entry.at("data_offsets").at(1).get_to(tensor.end);
+    offsets.at(0).get_to(tensor.begin);
+    offsets.at(1).get_to(tensor.end);
     const std::optional<pb::DType> dtype = FloatType(tensor.dtype);
-    if (tensor.begin < 0 || tensor.end < tensor.begin ||
-        (dtype && BytesOf(tensor, *dtype) != tensor.end - tensor.begin)) {
+    if (tensor.end < tensor.begin || (dtype && BytesOf(tensor, *dtype) != tensor.end - tensor.begin)) {
       throw Damage(path_, fmt::format("the bytes of `{}` do not match its shape", name));
     }
-    data_bytes_ = std::max(data_bytes_, tensor.end);
+  }
+}
+
+// The format wants each byte of the data in exactly one tensor.
+void SafetensorsReader::MeasureData() {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> ranges;
+  ranges.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) ranges.emplace_back(tensor.begin, tensor.end, name);
+  std::ranges::sort(ranges);
+  for (const auto& [begin, end, name] : ranges) {
+    if (begin < data_bytes_) throw Damage(path_, fmt::format("`{}` overlaps another tensor", name));
+    if (begin > data_bytes_) throw Damage(path_, fmt::format("no tensor has the bytes before `{}`", name));
+    data_bytes_ = end;
   }
 }
 

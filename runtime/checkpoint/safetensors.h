@@ -78,6 +78,7 @@ class SafetensorsReader {
 
  private:
   void Parse(const std::string& header);
+  void MeasureData();
   std::span<const std::byte> Chunk(int64_t index);
 
   std::filesystem::path path_;

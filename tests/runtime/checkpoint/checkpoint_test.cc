@@ -93,9 +93,63 @@ TEST_F(Stored, ALaterVersionIsRefusedButNotCalledDamaged) {
   EXPECT_THAT(refusal, testing::Not(HasSubstr("damaged")));
 }
 
+TEST_F(Stored, ANegativeShapeIsRefused) {
+  manifest_.shapes["w"] = {.rows = INT64_MIN, .cols = -1};
+  EXPECT_THAT(Refusal([this] { WriteManifest(manifest_, 3, folder_.path()); }),
+              HasSubstr("`w` do not add up"));
+}
+
 TEST_F(Stored, ShardsWithAGapGetNoManifest) {
   EXPECT_THAT(Refusal([this] { WriteManifest(manifest_, 2, folder_.path()); }),
               HasSubstr("`w` do not add up"));
+}
+
+std::string Entry(std::string_view name, std::string_view shape, std::string_view offsets) {
+  return fmt::format(R"("{}":{{"dtype":"F32","shape":[{}],"data_offsets":[{}]}})", name, shape, offsets);
+}
+
+// The data is zeros, which take no room on the disk.
+SafetensorsReader OpenWith(const ScratchFolder& folder, const std::string& entries, int64_t data_bytes) {
+  const std::string header = "{" + entries + "}  ";
+  const uint64_t length = header.size();
+  WriteFile(folder / "file", std::string(reinterpret_cast<const char*>(&length), sizeof length) + header);
+  std::filesystem::resize_file(folder / "file", sizeof length + length + data_bytes);
+  return SafetensorsReader(folder / "file");
+}
+
+TEST(Safetensors, TakesScalarsAndEmptyTensorsInAnyOrder) {
+  const ScratchFolder folder;
+  const std::string entries =
+      Entry("a", "", "8,12") + "," + Entry("b", "0,5", "8,8") + "," + Entry("c", "2", "0,8");
+  EXPECT_EQ(OpenWith(folder, entries, 12).tensors().size(), 3);
+}
+
+TEST(Safetensors, RefusesWhatTheFormatForbids) {
+  const ScratchFolder folder;
+  const auto refusal = [&](const std::string& entries) {
+    return Refusal([&] { OpenWith(folder, entries, 8); });
+  };
+  EXPECT_THAT(refusal(Entry("a", "2", "0,8") + "," + Entry("b", "1", "4,8")), HasSubstr("`b` overlaps"));
+  EXPECT_THAT(refusal(Entry("a", "1", "4,8")), HasSubstr("the bytes before `a`"));
+  EXPECT_THAT(refusal(Entry("a", "1", "0,4") + "," + Entry("a", "1", "4,8")),
+              HasSubstr("the bytes before `a`"));
+  EXPECT_THAT(refusal(Entry("a", "1", "0,4")), HasSubstr("it has 8 bytes of data"));
+  for (const std::string& entry :
+       {Entry("a", "2.5", "0,8"), Entry("a", "-2", "0,8"), Entry("a", "2", "0,1e300"),
+        Entry("a", "2", "0,8,8"), Entry("a", "2", "0,9223372036854775808")})
+    EXPECT_THAT(refusal(entry), HasSubstr("`a` are malformed")) << entry;
+}
+
+TEST(Safetensors, ReadsBeyondTwoToTheThirtyTwoElements) {
+  constexpr int64_t kElements = (int64_t{1} << 32) + 1;
+  const ScratchFolder folder;
+  SafetensorsReader reader = OpenWith(
+      folder, Entry("a", std::to_string(kElements), fmt::format("0,{}", 4 * kElements)), 4 * kElements);
+  const float last = 7;
+  File(reader.path(), File::Mode::kUpdate).Write(reader.file_bytes() - 4, std::as_bytes(std::span(&last, 1)));
+  std::array<float, 2> read{};
+  reader.Read(reader.tensors().at("a"), kElements - 2, read);
+  EXPECT_THAT(read, testing::ElementsAre(0, last));
 }
 
 }  // namespace
