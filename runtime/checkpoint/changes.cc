@@ -35,6 +35,16 @@ void Collect(const json& value, const std::string& key, json Change::* side, Cha
     Collect(inner, key.empty() ? name : key + "." + name, side, changes);
 }
 
+// With what releases from before these keys did. For `rope_fraction`, no shape would tell.
+json WithImpliedKeys(json config) {
+  if (config.contains("/model/rope_base"_json_pointer)) config["model"].emplace("rope_fraction", 1.0);
+  if (config.contains("/data/paths"_json_pointer)) config["data"].emplace("order", "single");
+  return config;
+}
+
+// A switch that one release lacks is off there.
+bool IsOff(const json& value) { return value.is_null() || (value.is_boolean() && !value.get<bool>()); }
+
 Changes Compare(const json& before, const json& after, const std::string& table) {
   Changes changes;
   Collect(before, table, &Change::before, changes);
@@ -87,7 +97,12 @@ json ConfigOf(const pb::Plan& plan) {
 
 std::vector<std::string> DescribeChanges(const json& before, const json& after) {
   std::vector<std::string> lines;
-  for (const auto& [key, change] : Compare(before, after, "")) lines.push_back(Describe(key, change));
+  for (const auto& [key, change] : Compare(WithImpliedKeys(before), WithImpliedKeys(after), "")) {
+    // A config holds every table that its release knows.
+    const std::string table = key.substr(0, key.find('.'));
+    if (!before.contains(table) || !after.contains(table)) continue;
+    if (!IsOff(change.before) || !IsOff(change.after)) lines.push_back(Describe(key, change));
+  }
   return lines;
 }
 
@@ -95,10 +110,9 @@ std::vector<std::string> RequireSameModel(const pb::Plan& plan, const WeightSour
                                           const std::filesystem::path& path, Start start) {
   std::vector<std::string> allowed;
   std::vector<std::string> differences;
-  json stored = source.model();
-  // Weights from before this key turned whole heads, and no shape tells.
-  if (stored.contains("rope_base")) stored.emplace("rope_fraction", 1.0);
-  for (const auto& [key, change] : Compare(stored, ConfigOf(plan).at("model"), "model")) {
+  const json stored = WithImpliedKeys({{"model", source.model()}});
+  const json planned = WithImpliedKeys(ConfigOf(plan));
+  for (const auto& [key, change] : Compare(stored.at("model"), planned.at("model"), "model")) {
     // A key that one side lacks follows from another key, or is newer than the stored weights.
     if (change.before.is_null() || change.after.is_null() || std::ranges::count(kFreeKeys, key) > 0) continue;
     if (start == Start::kFineTune && (key.starts_with("model.rope_") || key == "model.norm_epsilon")) {

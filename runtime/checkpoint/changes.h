@@ -14,7 +14,8 @@ namespace mplan {
 Shapes ShapesOf(const pb::Plan& plan);
 nlohmann::json ConfigOf(const pb::Plan& plan);
 
-// A line for each key that differs, such as "train.steps: 1000 -> 2000".
+// A line for each key that differs, such as "train.steps: 1000 -> 2000", but not for one that is only
+// newer than a side's release.
 std::vector<std::string> DescribeChanges(const nlohmann::json& before, const nlohmann::json& after);
 
 enum class Start : uint8_t { kResume, kFineTune };

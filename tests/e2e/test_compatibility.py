@@ -70,6 +70,14 @@ def test_a_stored_checkpoint_resumes(stored, tmp_path, plan):
     assert train(tmp_path, "plan.pb")[1] == expected(stored, after_step=2)
 
 
+def test_a_stored_checkpoint_differs_in_no_key_from_its_config(stored, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    run("mplan", "compile", "run.toml", cwd=tmp_path)
+    output = run("mrun", "plan.pb", "--local", "--device", "cpu", cwd=tmp_path).stdout
+    assert "resuming from" in output
+    assert "  changed " not in output
+
+
 def output_facts(folder):
     settings = TINY_LLAMA | {
         "model.moe.experts": 2,

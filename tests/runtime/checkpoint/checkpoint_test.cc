@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "runtime/checkpoint/changes.h"
 #include "tests/runtime/data/files.h"
 
 namespace mplan {
@@ -102,6 +103,20 @@ TEST_F(Stored, ANegativeShapeIsRefused) {
 TEST_F(Stored, ShardsWithAGapGetNoManifest) {
   EXPECT_THAT(Refusal([this] { WriteManifest(manifest_, 2, folder_.path()); }),
               HasSubstr("`w` do not add up"));
+}
+
+TEST(Changes, ANewerKeyIsListedOnlyIfItDoesSomething) {
+  const auto older =
+      nlohmann::json::parse(R"({"model": {"rope_base": 100}, "data": {"paths": ["a"]}, "train": {}})");
+  nlohmann::json newer = older;
+  newer["model"]["rope_fraction"] = 1.0;
+  newer["model"]["qk_norm"] = false;
+  newer["data"]["order"] = "single";
+  newer["capture"]["interval"] = 1;
+  EXPECT_THAT(DescribeChanges(older, newer), testing::IsEmpty());
+  EXPECT_THAT(DescribeChanges(newer, older), testing::IsEmpty());
+  newer["train"]["deterministic"] = true;
+  EXPECT_THAT(DescribeChanges(older, newer), testing::ElementsAre("train.deterministic: unset -> true"));
 }
 
 std::string Entry(std::string_view name, std::string_view shape, std::string_view offsets) {
