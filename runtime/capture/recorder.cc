@@ -18,7 +18,7 @@ constexpr int32_t kAborted = -1;
 // Two batches are in flight while the one before them is unpacked.
 constexpr int64_t kBatchesInRing = 3;
 
-constexpr int64_t kLargestUsualRow = int64_t{1} << 30;
+constexpr int64_t kLargestUsualInsert = int64_t{1} << 30;
 
 std::string_view PhaseName(RunPhase phase) {
   constexpr std::array<std::string_view, 3> kNames = {"train", "valid", "test"};
@@ -117,12 +117,14 @@ std::set<HookSet> Recorder::Selections(bool training) const {
 std::function<void(int)> Recorder::Bind(const pb::Op& op, const View& delivered) {
   if (!Records(rank_, op.deliver())) return [](int) {};
   const auto delivery = std::make_shared<const Delivery>(rank_, op, delivered);
-  if (!settings_.store.server.host.empty() && delivered.bytes() > kLargestUsualRow * delivery->RowCount() &&
+  // A row may come at the end of a batch that is nearly full.
+  const int64_t largest_row = kLargestUsualInsert - settings_.store.batch_bytes;
+  if (!settings_.store.server.host.empty() && delivered.bytes() > largest_row * delivery->RowCount() &&
       !std::exchange(warned_of_large_rows_, true)) {
-    settings_.store.warn(
-        fmt::format("`{}` makes rows of over 1 GiB, which a current ClickHouse takes only with a larger "
-                    "`http_max_multipart_form_data_size`; until then they hold up the spool",
-                    op.name()));
+    settings_.store.warn(fmt::format(
+        "`{}` makes rows of about 1 GiB or more, which a current ClickHouse takes only with a larger "
+        "`http_max_multipart_form_data_size`; until then they hold up the spool",
+        op.name()));
   }
   return [this, delivered, delivery](int micro_batch) {
     Batch& batch = batches_.back();

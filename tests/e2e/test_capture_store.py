@@ -354,6 +354,33 @@ def test_rows_arrive_once_whatever_befalls_an_insert(site):
     assert_same(site.rows(), rows)
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (500, b"Code: 242. DB::Exception: Table is in readonly mode"),
+        (500, b"Code: 319. DB::Exception: Unknown status of part"),
+        (500, b"Code: 999. Coordination::Exception: Session expired"),
+        (429, b"<html>Slow down</html>"),
+    ],
+    ids=["read-only", "unknown status", "keeper", "proxy"],
+)
+def test_a_sender_waits_out_what_passes(site, answer):
+    site.leave_in_spool("scalar_int", numbered([1]))
+    answers = [answer]
+    with relay(site.server.port, lambda forward: answers.pop() if answers else forward()) as port:
+        site.send(port)
+    assert not answers
+    assert site.rows() == numbered([1])
+
+
+@pytest.mark.parametrize("before", [b"", b"1\n"])
+def test_a_failure_after_the_status_200_is_named(site, before):
+    site.leave_in_spool("scalar_int", numbered([1]))
+    with relay(site.server.port, lambda _: (200, before + b"Code: 243. DB::Exception: No space\n")) as port:
+        assert "refuses: Code: 243. DB::Exception: No space" in site.send(port, status=1).stderr
+    assert len(site.spooled()) == 1
+
+
 def test_a_sender_that_dies_after_its_insert_repeats_no_row(site):
     def insert_and_kill(forward):
         forward()

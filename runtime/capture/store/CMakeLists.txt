@@ -1,4 +1,4 @@
-find_package(CURL REQUIRED)
+find_package(CURL 7.56 REQUIRED)  # For curl_mime.
 
 mplan_library(mrun_capture_store
   SOURCES backlog.cc batch.cc connection.cc database.cc file_sink.cc folders.cc losses.cc spool.cc store.cc tables.cc

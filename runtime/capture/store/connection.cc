@@ -20,9 +20,22 @@ using Clock = std::chrono::steady_clock;
 constexpr int kHttpPort = 8123;
 constexpr int kHttpsPort = 8443;
 
-// ClickHouse's codes for what passes by itself: a table that another rank is creating, a timeout, too many
-// queries, a network fault, a query id still in use, too little memory, too many parts.
-constexpr std::array kPassingCodes = {57, 159, 202, 209, 210, 216, 241, 252};
+// ClickHouse's codes for what passes by itself.
+constexpr std::array kPassingCodes = {
+    57,   // TABLE_ALREADY_EXISTS, while another rank creates it
+    159,  // TIMEOUT_EXCEEDED
+    202,  // TOO_MANY_SIMULTANEOUS_QUERIES
+    209,  // SOCKET_TIMEOUT
+    210,  // NETWORK_ERROR
+    216,  // QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING
+    241,  // MEMORY_LIMIT_EXCEEDED
+    242,  // TABLE_IS_READ_ONLY, while a replica has lost its Keeper
+    252,  // TOO_MANY_PARTS
+    319,  // UNKNOWN_STATUS_OF_INSERT
+    394,  // QUERY_WAS_CANCELLED, as at a shutdown
+    439,  // CANNOT_SCHEDULE_TASK
+    999,  // KEEPER_EXCEPTION
+};
 
 bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
@@ -102,7 +115,9 @@ int ShouldAbort(void* state, curl_off_t /*to_receive*/, curl_off_t received, cur
         "certificate as --dmi-db-ca-file",
         server, detail);
   }
-  if (code == CURLE_SSL_CONNECT_ERROR && Contains(detail, "wrong version number")) {
+  // OpenSSL's words for an answer in the clear depend on its version.
+  if (code == CURLE_SSL_CONNECT_ERROR &&
+      (Contains(detail, "wrong version number") || Contains(detail, "packet length too long"))) {
     throw Error(
         "{} does not speak TLS; set --dmi-db-port to its https_port, usually {}, or drop --dmi-db-secure",
         server, kHttpsPort);
@@ -232,9 +247,16 @@ Connection::Reply Connection::Post(int port, const std::string& parameters, std:
 
 // What does not come from ClickHouse is not repeated: a proxy's page may quote the request's headers.
 std::string Connection::Accept(Reply reply) const {
-  if (reply.status == 200) return std::move(reply.body);
+  if (reply.status == 200) {
+    // A failure that comes after the status is a line of the answer. No row that we ask for starts so.
+    const size_t failure = ("\n" + reply.body).find("\nCode: ");
+    if (failure == std::string::npos) return std::move(reply.body);
+    reply.body.erase(0, failure);
+  }
   if (!reply.body.starts_with("Code: ")) {
-    if (reply.status >= 500) throw Unavailable("cannot reach {}: HTTP status {}", Describe(), reply.status);
+    // 408 and 429 are a proxy's timeout and its limit on requests.
+    if (reply.status >= 500 || reply.status == 408 || reply.status == 429)
+      throw Unavailable("cannot reach {}: HTTP status {}", Describe(), reply.status);
     throw Error(
         "{} gave the HTTP status {} and is not ClickHouse; check --dmi-db-host, --dmi-db-port and {}_proxy",
         Endpoint(address_.host, address_.port), reply.status, address_.tls ? "https" : "http");

@@ -109,7 +109,7 @@ void PrepareTables(Connection& connection) {
   const std::vector<const Table*> missing = CheckTables(connection);
   if (missing.empty()) return;
   const ClickHouseAddress& address = connection.address();
-  if (connection.Query("SELECT name FROM system.databases WHERE name = " + QuoteText(address.database))
+  if (connection.Query("SELECT 1 FROM system.databases WHERE name = " + QuoteText(address.database))
           .empty()) {
     connection.Query("CREATE DATABASE IF NOT EXISTS " + QuoteName(address.database));
   }
