@@ -8,13 +8,13 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/data/blended_samples.h"
-#include "runtime/data/cyclic_samples.h"
 #include "runtime/data/expand_path.h"
-#include "runtime/data/numpy_rules.h"
-#include "runtime/data/shuffled_samples.h"
+#include "runtime/data/samples/blended_samples.h"
+#include "runtime/data/samples/cyclic_samples.h"
+#include "runtime/data/samples/numpy_rules.h"
+#include "runtime/data/samples/shuffled_samples.h"
+#include "runtime/data/samples/synthetic_samples.h"
 #include "runtime/data/split.h"
-#include "runtime/data/synthetic_samples.h"
 #include "schema/plan_file.h"
 #include "schema/units.h"
 

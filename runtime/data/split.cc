@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "runtime/data/numpy_rules.h"
+#include "runtime/data/samples/numpy_rules.h"
 
 namespace mplan {
 

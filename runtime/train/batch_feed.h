@@ -4,7 +4,7 @@
 #include <future>
 #include <vector>
 
-#include "runtime/data/datasets.h"
+#include "runtime/data/samples/samples.h"
 #include "runtime/exec/executor.h"
 
 namespace mplan {

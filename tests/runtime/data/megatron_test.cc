@@ -7,7 +7,7 @@
 
 #include "runtime/data/dataset_writer.h"
 #include "runtime/data/datasets.h"
-#include "runtime/data/numpy_rules.h"
+#include "runtime/data/samples/numpy_rules.h"
 #include "runtime/data/split.h"
 #include "tests/runtime/data/files.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "runtime/data/sample_format.h"
+#include "runtime/data/samples/samples.h"
 #include "runtime/data/split.h"
 
 namespace mplan {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/data/datasets.h"
+#include "runtime/data/samples/samples.h"
 
 namespace mplan {
 

@@ -1,4 +1,4 @@
-#include "runtime/data/numpy_rules.h"
+#include "runtime/data/samples/numpy_rules.h"
 
 #include <numeric>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/data/indexed_dataset.h"
-#include "runtime/data/sample_format.h"
+#include "runtime/data/samples/samples.h"
 
 namespace mplan {
 

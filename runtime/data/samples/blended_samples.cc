@@ -1,11 +1,10 @@
-#include "runtime/data/blended_samples.h"
+#include "runtime/data/samples/blended_samples.h"
 
 #include <algorithm>
 #include <limits>
 #include <utility>
 
-#include "runtime/data/numpy_rules.h"
-#include "runtime/data/sample_format.h"
+#include "runtime/data/samples/numpy_rules.h"
 
 namespace mplan {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/data/synthetic_samples.h"
+#include "runtime/data/samples/synthetic_samples.h"
 
 namespace mplan {
 namespace {

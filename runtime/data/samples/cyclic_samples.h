@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/data/datasets.h"
+#include "runtime/data/samples/samples.h"
 
 namespace mplan {
 

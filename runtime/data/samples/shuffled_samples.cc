@@ -1,10 +1,10 @@
-#include "runtime/data/shuffled_samples.h"
+#include "runtime/data/samples/shuffled_samples.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
-#include "runtime/data/numpy_rules.h"
+#include "runtime/data/samples/numpy_rules.h"
 #include "schema/units.h"
 
 namespace mplan {

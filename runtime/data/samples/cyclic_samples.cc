@@ -1,10 +1,9 @@
-#include "runtime/data/cyclic_samples.h"
+#include "runtime/data/samples/cyclic_samples.h"
 
 #include <numeric>
 #include <random>
 #include <utility>
 
-#include "runtime/data/sample_format.h"
 #include "schema/units.h"
 
 namespace mplan {
