@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <array>
+#include <chrono>
 #include <cstdio>
 #include <sstream>
 #include <vector>
@@ -14,7 +16,6 @@ namespace {
 constexpr std::chrono::seconds kLongestSending = std::chrono::hours(1);
 // The job's time is nearly up, and the next job sends the rest.
 constexpr std::chrono::seconds kSendingBeforeRequeue(5);
-
 constexpr std::chrono::seconds kSendingAfterFailure(2);
 
 constexpr const char* kChoiceKey = "capture/choice";

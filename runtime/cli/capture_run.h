@@ -6,6 +6,7 @@
 #include "runtime/capture/recorder.h"
 #include "runtime/cli/options.h"
 #include "runtime/comm/store.h"
+#include "runtime/train/trainer.h"
 
 namespace mplan {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "runtime/train/trainer.h"
+#include "runtime/train/resources.h"
 
 namespace mplan {
 

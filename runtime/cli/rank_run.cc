@@ -1,0 +1,110 @@
+#include "runtime/cli/rank_run.h"
+
+#include <unistd.h>
+
+#include "runtime/calibrate/calibrate.h"
+#include "runtime/cli/profile.h"
+#include "runtime/cli/summary.h"
+#include "runtime/launch/launchers.h"
+#include "runtime/train/resume.h"
+#include "schema/error.h"
+
+namespace mplan {
+namespace {
+
+std::string DescribeJob(const Seat& seat) {
+  const std::string process = fmt::format("process {}", getpid());
+  return seat.job.empty() ? process : fmt::format("{}, {}", seat.job, process);
+}
+
+}  // namespace
+
+int RankRun::Run(const pb::Plan& plan, Team* team) {
+  RequireWorldSize(seat_, plan, ReadEnvironment());
+  const Rank& rank = rank_.emplace(plan, seat_.rank);
+  if (options_.calibrate) return RunCalibration(team);
+  // What a user can have got wrong comes before what is slow.
+  progress_.Enter({.activity = "looking for checkpoints"});
+  if (seat_.rank == 0) lock_ = PrepareStart(plan, HostName(), DescribeJob(seat_));
+  progress_.Enter({.activity = "preparing the capture"});
+  capture_.emplace(rank, options_);
+  progress_.Enter({.activity = "opening its device"});
+  chosen_ = ChooseDevice(rank, seat_, options_.device);
+  progress_.Enter({.activity = "opening the datasets"});
+  datasets_ = OpenDatasets(plan);
+  if (seat_.rank == 0) reporter_ = OpenReporters(plan, options_.metrics);
+  if (team != nullptr) Connect(*team);
+  Store* const meeting = team != nullptr ? &team->store() : nullptr;
+  capture_->Start(*chosen_.device, collectives_.get(), meeting);
+
+  progress_.Enter({.activity = "binding its kernels"});
+  if (options_.profile) profiler_.emplace(rank, *chosen_.device);
+  executor_.emplace(rank, *chosen_.device, collectives_.get(), team != nullptr ? &progress_ : nullptr,
+                    profiler_ ? &*profiler_ : nullptr, capture_->recorder());
+  const Resources resources{.rank = rank,
+                            .device = *chosen_.device,
+                            .collectives = collectives_.get(),
+                            .executor = *executor_,
+                            .datasets = datasets_,
+                            .agreement = team != nullptr ? team->agreement() : alone_,
+                            .progress = progress_,
+                            .reporter = reporter_.get(),
+                            .lock = lock_.get(),
+                            .recorder = capture_->recorder()};
+  if (team != nullptr) team->Barrier();
+  if (seat_.rank == 0) {
+    PrintSummary(resources);
+    capture_->PrintSummary();
+  }
+  const Ending ending = Train(resources, options_.train);
+  progress_.Enter({.activity = "storing the last captured rows"});
+  capture_->Finish(meeting, ending);
+  CloseFiles();
+  if (profiler_) {
+    const Profiler::Step step = profiler_->LatestStep();
+    if (seat_.rank == 0) PrintProfile(rank, *chosen_.device, step);
+    WriteTrace(rank, step, TracePath(options_.trace, seat_.rank));
+  }
+  return ending == Ending::kStoppedEarly ? kExitResumable : 0;
+}
+
+void RankRun::CloseAfterFailure() {
+  if (capture_) capture_->Abandon();
+  CloseFiles();
+}
+
+void RankRun::CloseFiles() {
+  capture_.reset();
+  reporter_.reset();
+  lock_.reset();
+}
+
+int RankRun::RunCalibration(Team* team) {
+  if (seat_.rank == 0) RequireNewFile(*options_.calibrate);
+  progress_.Enter({.activity = "opening its device"});
+  chosen_ = ChooseDevice(*rank_, seat_, options_.device);
+  if (team != nullptr) Connect(*team);
+  Calibrate({.rank = *rank_,
+             .seat = seat_,
+             .chosen = chosen_,
+             .shares_gpu = options_.device.share_gpu,
+             .team = team,
+             .collectives = collectives_.get(),
+             .progress = progress_},
+            *options_.calibrate);
+  return 0;
+}
+
+void RankRun::Connect(Team& team) {
+  team.Agree({.data_fingerprint = fmt::format("{:016x}", datasets_.fingerprint),
+              .gpu_uuid = chosen_.gpu_uuid,
+              .shares_gpu = options_.device.share_gpu});
+  if (seat_.rank == 0 && chosen_.is_gpu() && !options_.device.share_gpu) WarnOfHiddenGpus(seat_);
+  progress_.Enter({.activity = chosen_.is_gpu() ? "connecting through NCCL (NCCL_DEBUG=INFO shows how)"
+                                                : "connecting through Gloo",
+                   .awaits_others = true});
+  collectives_ = chosen_.is_gpu() ? ConnectNccl(*rank_, team.store(), *chosen_.device)
+                                  : ConnectGloo(*rank_, team.store(), team.Address());
+}
+
+}  // namespace mplan

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "runtime/cli/capture_run.h"
+#include "runtime/cli/options.h"
+#include "runtime/launch/team.h"
+#include "runtime/train/resources.h"
+
+namespace mplan {
+
+// One rank's run. What it opens outlives an exception from Run, because closing a communicator or
+// a GPU may wait for ranks that have not yet been told of the failure.
+class RankRun {
+ public:
+  RankRun(const RunOptions& options, const Seat& seat, Progress& progress)
+      : options_(options), seat_(seat), progress_(progress) {}
+
+  // `team` is null for a run of one rank. Returns the exit status.
+  int Run(const pb::Plan& plan, Team* team);
+
+  bool Captures() { return capture_ && capture_->recorder() != nullptr; }
+  void CloseAfterFailure();
+
+ private:
+  void CloseFiles();
+  int RunCalibration(Team* team);
+  void Connect(Team& team);
+
+  const RunOptions& options_;
+  const Seat& seat_;
+  Progress& progress_;
+  Agreement alone_;
+  std::unique_ptr<FolderLock> lock_;
+  std::optional<Rank> rank_;
+  ChosenDevice chosen_;
+  Datasets datasets_;
+  std::unique_ptr<Reporter> reporter_;
+  std::unique_ptr<Collectives> collectives_;
+  std::optional<CaptureRun> capture_;
+  std::optional<Profiler> profiler_;
+  std::optional<Executor> executor_;  // Last, because its graphs hold the communicators.
+};
+
+}  // namespace mplan
