@@ -3,11 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <set>
-#include <thread>
 
 #include "runtime/calibrate/median.h"
+#include "runtime/exec/await.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -21,7 +20,6 @@ constexpr int64_t kMostCallsInTurn = 16;
 constexpr int kTurns = 3;
 // It connects every member to every other, which takes NCCL much memory.
 constexpr int kMostAllToAllMembers = 64;
-constexpr auto kPollInterval = std::chrono::microseconds(200);
 
 // Each is so many members on each of so many nodes.
 std::set<std::pair<int, int>> GroupShapes(int nodes, int ranks_per_node) {
@@ -70,7 +68,7 @@ class LinkTimer {
     AwaitDevice();
     const auto turn =
         device_.Sequence(std::vector<StreamedKernel>(calls, {.kernel = kernel}), kernel.capturable);
-    // One more comes first, in which the ranks fall into step.
+    // The first turn is not timed: in it the ranks fall into step.
     for (int done = 0; done <= kTurns; ++done) {
       turn();
       fences.emplace_back(device_.MakeFence())->Record();
@@ -100,7 +98,7 @@ class LinkTimer {
     const int peer = self ^ 1;
     const auto launch = [=, this](Stream stream) {
       if (peer >= rank_.GroupSize(axis)) return;
-      for (const bool sends : {self<peer, self> peer}) {
+      for (const bool sends : {self < peer, peer < self}) {
         const Message message{.tensor = ViewOf(sends ? x_ : out_, bytes), .peer = peer, .sends = sends};
         collectives_.Exchange(axis, {&message, 1}, stream);
       }
@@ -110,7 +108,8 @@ class LinkTimer {
 
   void AwaitDevice() const {
     const std::unique_ptr<Fence> done = device_.MakeFence();
-    for (done->Record(); !done->Reached(); std::this_thread::sleep_for(kPollInterval)) collectives_.Poll();
+    done->Record();
+    Await(*done, &collectives_);
   }
 
   const Rank& rank_;

@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <utility>
@@ -7,6 +6,7 @@
 
 #include "runtime/telemetry/reporters.h"
 #include "runtime/telemetry/sink.h"
+#include "runtime/telemetry/terminal.h"
 #include "runtime/telemetry/time_left.h"
 #include "runtime/telemetry/wording.h"
 #include "schema/schedule.h"
@@ -16,12 +16,6 @@ namespace {
 
 constexpr std::string_view kEraseLine = "\r\x1b[K";
 constexpr double kRedrawSeconds = 0.1;
-
-// The last column stays free, since writing there wraps on some terminals.
-size_t UsableWidth(int descriptor) {
-  winsize size{};
-  return (ioctl(descriptor, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80) - 1;
-}
 
 // Leaves out the last fields where they do not fit, and fills spare room with a bar.
 std::string FitLine(const std::vector<std::string>& fields, double done, size_t width) {

@@ -43,9 +43,10 @@ void Sink::Write(std::string_view record) {
 
 void Sink::Fail(size_t written_bytes) {
   if (!std::exchange(warned_, true)) {
-    std::fprintf(stderr,
-                 "warning: cannot write to %s: %s; training goes on, and records will be missing there\n",
-                 name_.c_str(), std::strerror(errno));
+    std::fprintf(
+        stderr,
+        "mrun: warning: cannot write to %s: %s; training goes on, and records will be missing there\n",
+        name_.c_str(), std::strerror(errno));
   }
   if (written_bytes == 0) return;
   // Seeking fails on a pipe or a terminal, where nothing can be taken back.

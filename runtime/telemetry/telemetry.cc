@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <cstdlib>
 #include <vector>
 
 #include "runtime/data/expand_path.h"
 #include "runtime/telemetry/reporters.h"
+#include "runtime/telemetry/terminal.h"
 
 namespace mplan {
 namespace {
@@ -36,11 +36,6 @@ class AllReporters final : public Reporter {
  private:
   std::vector<std::unique_ptr<Reporter>> reporters_;
 };
-
-bool CanRedraw(int descriptor) {
-  const char* terminal = std::getenv("TERM");
-  return isatty(descriptor) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
-}
 
 }  // namespace
 

@@ -13,7 +13,6 @@ class Deadline {
   explicit Deadline(const pb::Plan& plan);
 
   void NoteStep(double seconds) { step_seconds_ = seconds; }
-
   // Ignores 0, which stands for no save yet.
   void NoteSave(double seconds);
 
@@ -23,7 +22,6 @@ class Deadline {
   std::optional<double> end_;
   double margin_seconds_;
   double step_seconds_ = 0;
-
   double save_seconds_;
 };
 

@@ -52,7 +52,6 @@ Snapshot::Snapshot(const Rank& rank, Device& device, const Executor& executor) :
     for (const pb::Bucket& bucket : rank.program().buckets()) {
       const auto [begin, end] = SavedRange(rank, bucket);
       const View shard = executor[TensorOf(bucket, role)];
-
       for (const HeldBox& held : HeldBoxes(rank, bucket, begin, end, end - begin)) {
         tensors_.push_back({.name = StoredName(role, held.parameter->name(), held.box),
                             .dtype = FloatTypeName(shard.dtype),
@@ -102,7 +101,7 @@ void StateLoader::Load(Role role, const ReadBox& read) const {
     const int64_t shard_start = rank_.Coordinate(bucket.shard_axis()) * shard.elements();
     for (const HeldBox& held : HeldBoxes(rank_, bucket, 0, shard.elements(), kStagedElements)) {
       const std::span<float> values = std::span(values_).first(held.box.elements());
-      read(role, held.parameter->name(), held.box, values);
+      read(held.parameter->name(), held.box, values);
       Upload(values, shard, held.offset);
       if (role == Role::kWeights && weights.dtype != shard.dtype)
         Upload(values, weights, shard_start + held.offset);

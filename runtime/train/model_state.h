@@ -17,7 +17,6 @@ class Snapshot {
  public:
   Snapshot(const Rank& rank, Device& device, const Executor& executor);
 
-  int64_t bytes() const { return bytes_; }
   void EnqueueCopies() const;
   // Any thread may call it, once the copies are done.
   void Write(const std::filesystem::path& file) const;
@@ -30,7 +29,7 @@ class Snapshot {
   std::byte* memory_ = nullptr;
 };
 
-using ReadBox = std::function<void(Role, const std::string& parameter, const Box&, std::span<float> out)>;
+using ReadBox = std::function<void(const std::string& parameter, const Box&, std::span<float> out)>;
 
 // Replaces what the set-up block has written, through a small buffer on the host.
 class StateLoader {

@@ -43,8 +43,7 @@ void RequireRunFolder(const fs::path& folder) {
   if (!IsCheckpoint(folder) && !IsHuggingFaceFolder(folder)) return;
   throw Error(
       "`checkpoint.dir` names {}, which is itself a {}; name the folder that a run saves its checkpoints in, "
-      "and "
-      "to start a new run from these weights, set `checkpoint.init_from`",
+      "and to start a new run from these weights, set `checkpoint.init_from`",
       folder.string(), IsCheckpoint(folder) ? "checkpoint" : "Hugging Face model");
 }
 
@@ -57,8 +56,7 @@ void RequireApart(const fs::path& folder, const fs::path& start) {
     return;
   throw Error(
       "`checkpoint.init_from` points into `checkpoint.dir`, {}; to fine-tune, give the new run a folder of "
-      "its own, "
-      "and to resume, leave `init_from` out",
+      "its own, and to resume, leave `init_from` out",
       folder.string());
 }
 
@@ -107,11 +105,10 @@ class Starter {
     const std::string path = Agree(Leads() ? FindFirstWeights(plan_).string() : "");
     const std::unique_ptr<WeightSource> source = OpenWeights(path);
     const std::vector<std::string> changes = RequireSameModel(plan_, *source, path, Start::kFineTune);
-    loader_.Load(Role::kWeights,
-                 [&](Role, const std::string& parameter, const Box& box, std::span<float> out) {
-                   ShowProgress();
-                   source->Read(parameter, box, out);
-                 });
+    loader_.Load(Role::kWeights, [&](const std::string& parameter, const Box& box, std::span<float> out) {
+      ShowProgress();
+      source->Read(parameter, box, out);
+    });
     Agree("");
     if (Leads()) {
       run_.reporter->Say(fmt::format("starting from the weights in {}", path));
@@ -131,10 +128,15 @@ class Starter {
     const bool has_optimizer = checkpoint.manifest().has_optimizer;
     for (const Role role : kRoles) {
       const bool is_stored = has_optimizer || role == Role::kWeights;
+      // A damaged checkpoint may have left part of its state where the set-up block's zeros were.
       if (!is_stored && !after_damage) continue;
-      loader_.Load(role, [&](Role, const std::string& parameter, const Box& box, std::span<float> out) {
+      loader_.Load(role, [&](const std::string& parameter, const Box& box, std::span<float> out) {
         ShowProgress();
-        is_stored ? checkpoint.Read(role, parameter, box, out) : static_cast<void>(std::ranges::fill(out, 0));
+        if (is_stored) {
+          checkpoint.Read(role, parameter, box, out);
+        } else {
+          std::ranges::fill(out, 0);
+        }
       });
     }
   }

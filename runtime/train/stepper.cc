@@ -1,11 +1,10 @@
 #include "runtime/train/stepper.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <thread>
 
 #include "runtime/capture/recorder.h"
+#include "runtime/exec/await.h"
 #include "runtime/kernels/update_rule.h"
 #include "runtime/telemetry/routing.h"
 #include "schema/error.h"
@@ -13,7 +12,6 @@
 namespace mplan {
 namespace {
 
-constexpr auto kPollInterval = std::chrono::microseconds(200);
 constexpr std::string_view kAdvice =
     "the model has diverged; a lower `optimizer.lr` or a longer warm-up usually helps";
 
@@ -71,13 +69,6 @@ void Stepper::StartAt(const Position& position) {
   RestartClock();
 }
 
-void Stepper::Await(Fence& fence) const {
-  while (!fence.Reached()) {
-    if (run_.collectives != nullptr) run_.collectives->Poll();
-    std::this_thread::sleep_for(kPollInterval);
-  }
-}
-
 void Stepper::FetchLoss(Mailbox& mailbox) const {
   run_.device.Copy(&mailbox.loss_total, loss_total_, sizeof(float));
   if (ignored_total_ != nullptr) run_.device.Copy(&mailbox.ignored_total, ignored_total_, sizeof(float));
@@ -112,7 +103,7 @@ void Stepper::CatchUp() { FinishUpTo(FlightOf(step_).end->Reached() ? step_ : st
 
 void Stepper::FinishUpTo(int64_t step) {
   while (finished_ < step) {
-    Await(*FlightOf(++finished_).end);
+    Await(*FlightOf(++finished_).end, run_.collectives);
     const StepRecord record = RecordOf(finished_);
     consumed_ = record.consumed_samples;
     step_seconds_ = record.step_seconds;
@@ -163,7 +154,7 @@ void Stepper::Evaluate(BatchFeed& feed, const std::string& split, const std::fun
     run_.executor.EnqueueEvaluation(batch);
     FetchLoss(*flight.mailbox);
     flight.end->Record();
-    Await(*flight.end);
+    Await(*flight.end, run_.collectives);
     if (recorder != nullptr) recorder->EndEvaluationBatch();
     total += flight.mailbox->loss_total;
     ignored += flight.mailbox->ignored_total;

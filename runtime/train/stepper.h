@@ -57,7 +57,6 @@ class Stepper {
   };
 
   Flight& FlightOf(int64_t step) { return flights_.at(step % flights_.size()); }
-  void Await(Fence& fence) const;
   void FetchLoss(Mailbox& mailbox) const;
   void FinishUpTo(int64_t step);
   StepRecord RecordOf(int64_t step);

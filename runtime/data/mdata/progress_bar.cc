@@ -1,14 +1,12 @@
 #include "runtime/data/mdata/progress_bar.h"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
-#include <string_view>
 
+#include "runtime/telemetry/terminal.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -20,20 +18,12 @@ constexpr double kFirstLineSeconds = 2;
 constexpr double kLongestSilenceSeconds = 60;
 constexpr int kBarCells = 16;
 
-bool CanRedraw() {
-  const char* kind = std::getenv("TERM");
-  return isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
-
-size_t TerminalColumns() {
-  winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
 }  // namespace
 
 ProgressBar::ProgressBar(std::optional<int64_t> total_bytes)
-    : total_bytes_(total_bytes), terminal_(CanRedraw()), next_report_(terminal_ ? 0 : kFirstLineSeconds) {}
+    : total_bytes_(total_bytes),
+      terminal_(CanRedraw(STDERR_FILENO)),
+      next_report_(terminal_ ? 0 : kFirstLineSeconds) {}
 
 ProgressBar::~ProgressBar() {
   if (terminal_) std::fputs("\033[K", stderr);
@@ -65,7 +55,7 @@ void ProgressBar::Advance(int64_t bytes, int64_t tokens) {
                          line);
     }
     // The cursor goes back, so that a warning overwrites the bar and does not follow it.
-    line = line.substr(0, TerminalColumns() - 1) + "\033[K\r";
+    line = line.substr(0, UsableWidth(STDERR_FILENO)) + "\033[K\r";
   } else {
     line = "tokenizing: " + line + "\n";
   }

@@ -305,7 +305,7 @@ TEST_F(TelemetryTest, FullDiskWarnsOnceAndLeavesWholeRecords) {
   setrlimit(RLIMIT_FSIZE, &original);
   metrics->Report(Step(6));
   EXPECT_THAT(Lines(testing::internal::GetCapturedStderr()),
-              ElementsAre(StartsWith("warning: cannot write to " + path_)));
+              ElementsAre(StartsWith("mrun: warning: cannot write to " + path_)));
   std::vector<int> steps;
   for (const std::string& line : Written()) steps.push_back(json::parse(line).at("step"));
   EXPECT_THAT(steps, ElementsAre(1, 2, 3, 6));
