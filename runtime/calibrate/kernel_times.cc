@@ -80,6 +80,14 @@ class TwinSteps {
     return profiler_.LatestStep();
   }
 
+  // Waits for the device.
+  bool Diverged() const {
+    StepState state;
+    device_.Copy(&state, plain_[rank_.program().state()].data, sizeof state);
+    device_.Synchronize();
+    return state.skipped != 0;
+  }
+
  private:
   void Enqueue(const Executor& executor, int steps) const {
     for (int step = 0; step < steps; ++step) executor.EnqueueTraining(batch_);
@@ -141,6 +149,8 @@ KernelTimer::Outcome KernelTimer::Run(const pb::Plan& plan, Device& device, bool
   const int steps =
       throttles ? std::max(1, static_cast<int>(std::lround(kTurnSeconds / twins->PlainSeconds(1, 1, 0)))) : 1;
   Outcome outcome{.step_seconds = twins->PlainSeconds(steps, kPlainTurns, throttles ? kWarmUpTurns : 0)};
+  // The update would be skipped, and NaNs draw less power than numbers.
+  if (twins->Diverged()) return {.refusal = "its gradient is NaN or infinite"};
   for (int turn = 0; turn < kStampedTurns; ++turn) {
     const Profiler::Step step = twins->LastStampedOf(steps);
     const double share = BusySeconds(step.spans) / outcome.step_seconds;

@@ -17,7 +17,7 @@ class KernelTimer {
   struct Outcome {
     double step_seconds = 0;
     double stamped_share = 0;  // What the ops' own stamps add up to, as a share of that.
-    std::string refusal;       // Why the device cannot run the plan at speed, and nothing was timed.
+    std::string refusal;       // Why the plan's times would not be a real run's, and none count.
   };
 
   // Runs rank 0 of the plan alone. The device keeps the memory that this takes. One that `throttles` gets a
