@@ -273,6 +273,16 @@ def test_a_run_without_a_tokenizer():
         assert named in refusal("export", "saved", "other", *options)
 
 
+def test_a_null_end_token_gives_way_to_the_next_file_as_in_mdata():
+    save_run(TINY_LLAMA)
+    Path("own").mkdir()
+    Path("own/tokenizer.json").write_text(json.dumps(TOKENIZER))
+    Path("own/tokenizer_config.json").write_text('{"eos_token": null}')
+    Path("own/special_tokens_map.json").write_text('{"eos_token": "a"}')
+    mckpt("export", "saved", "out", "--tokenizer", "own")
+    assert json.loads(Path("out/config.json").read_text())["eos_token_id"] == 0
+
+
 @pytest.mark.parametrize(("start", "removed"), [("hf", "imported"), ("imported", "hf")])
 def test_the_tokenizer_follows_the_weights_through_runs(start, removed):
     write_llama()

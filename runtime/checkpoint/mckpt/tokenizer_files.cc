@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "runtime/checkpoint/file.h"
 #include "runtime/checkpoint/hugging_face/families.h"
 #include "runtime/checkpoint/hugging_face/json_file.h"
 #include "runtime/checkpoint/mckpt/sentencepiece_json.h"
 #include "runtime/checkpoint/mckpt/tokenizer_json.h"
+#include "runtime/data/end_token.h"
 
 namespace mplan {
 namespace {
@@ -34,6 +34,7 @@ struct Found {
   json description;
   json own_special_tokens = json::object();  // A SentencePiece model's.
   json settings = json::object();            // With those of special_tokens_map.json.
+  json special_tokens_map = json::object();
   json added_tokens = json::object();
   json generation = json::object();
   json config = json::object();
@@ -102,7 +103,8 @@ Found Find(const std::string& name) {
   if (std::ranges::count(kVocabularyFiles, file->filename().string()) > 0) {
     const fs::path folder = file->parent_path();
     found.files = ReadTokenizerFolder(folder);
-    found.settings = ReadOptionalJsonObject(folder / kSpecialTokens);
+    found.special_tokens_map = ReadOptionalJsonObject(folder / kSpecialTokens);
+    found.settings = found.special_tokens_map;
     found.settings.update(ReadOptionalJsonObject(folder / kSettings));
     found.added_tokens = ReadOptionalJsonObject(folder / kAddedTokens);
     found.generation = ReadOptionalJsonObject(folder / kGeneration);
@@ -135,13 +137,8 @@ Tokens TokensOf(const Found& found) {
 
 // A token's text, or its id.
 json NameOfEnd(const std::optional<std::string>& flag, const Found& found) {
-  if (flag) {
-    int64_t id = 0;
-    const auto [end, failure] = std::from_chars(flag->data(), flag->data() + flag->size(), id);
-    return failure == std::errc() && end == flag->data() + flag->size() ? json(id) : json(*flag);
-  }
-  if (const json token = found.settings.value("eos_token", json()); !token.is_null()) return TextOf(token);
-  if (json id = found.config.value("eos_token_id", json()); id.is_number_integer()) return id;
+  json name = NamedEndToken(flag, found.settings, found.special_tokens_map, found.config);
+  if (!name.is_null()) return name;
   if (found.own_special_tokens.contains("eos_token")) return found.own_special_tokens.at("eos_token");
   std::vector<std::string> usual;
   for (const json& token : found.description.value("added_tokens", json::array())) {

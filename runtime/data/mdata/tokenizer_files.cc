@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "runtime/checkpoint/hugging_face/json_file.h"
+#include "runtime/data/end_token.h"
 #include "runtime/data/mdata/line_reader.h"
 #include "runtime/data/mdata/tokenizers/tokenizer_json.h"
 #include "runtime/data/mdata/tokenizers/unicode.h"
@@ -179,19 +179,10 @@ int32_t IdOf(const std::string& token, const Tokenizer& tokenizer) {
 
 int32_t FindEnd(const std::optional<std::string>& flag, const Settings& settings,
                 const Tokenizer& tokenizer) {
-  if (flag) {
-    int64_t id = 0;
-    const auto [end, failure] = std::from_chars(flag->data(), flag->data() + flag->size(), id);
-    const bool is_id = failure == std::errc() && end == flag->data() + flag->size();
-    return is_id ? CheckedId(id, tokenizer) : IdOf(*flag, tokenizer);
-  }
-  for (const json* file : {&settings.tokenizer_config, &settings.special_tokens_map}) {
-    const json token = AsTokenObject(file->value("eos_token", json()));
-    if (!token.is_null()) return IdOf(token.at("content").get<std::string>(), tokenizer);
-  }
-  if (const json id = settings.config.value("eos_token_id", json()); id.is_number_integer()) {
-    return CheckedId(id.get<int64_t>(), tokenizer);
-  }
+  const json name =
+      NamedEndToken(flag, settings.tokenizer_config, settings.special_tokens_map, settings.config);
+  if (name.is_string()) return IdOf(name.get<std::string>(), tokenizer);
+  if (!name.is_null()) return CheckedId(name.get<int64_t>(), tokenizer);
   if (const std::optional<int32_t> id = tokenizer.usual_end()) return *id;
   throw Error("its files do not say which token ends a document; give the token or its id with `--eod`");
 }
