@@ -374,6 +374,7 @@ REFUSED = {
     "`Punctuation`": {"pre_tokenizer.pretokenizers.0": {"type": "Punctuation"}},
     "no `ByteLevel`": {"pre_tokenizer": {"type": "Metaspace"}},
     "after `ByteLevel`": {"pre_tokenizer.pretokenizers.0": {"type": "ByteLevel", "add_prefix_space": False}},
+    "the limit is 100": {"pre_tokenizer.pretokenizers": [{"type": "Digits"}] * 101},
     "`WordPiece`": {"model.type": "WordPiece"},
     "`dropout`": {"model.dropout": 0.1},
     "`byte_fallback`": {"model.byte_fallback": True},

@@ -16,6 +16,9 @@ using nlohmann::json;
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
+// Text goes one call deeper for each pre-tokenizer.
+constexpr size_t kMostSteps = 100;
+
 bool Has(const json& object, const char* key) { return object.contains(key) && !object.at(key).is_null(); }
 
 template <typename T>
@@ -37,6 +40,8 @@ void AppendSteps(const json& step, const char* list, std::vector<const json*>& s
 std::vector<const json*> Steps(const json& description, const char* key, const char* list) {
   std::vector<const json*> steps;
   if (Has(description, key)) AppendSteps(description.at(key), list, steps);
+  if (steps.size() > kMostSteps)
+    throw Error("`{}` has {} steps, and the limit is {}", key, steps.size(), kMostSteps);
   return steps;
 }
 
@@ -217,8 +222,7 @@ std::unique_ptr<Tokenizer> ReadTokenizerJson(const json& description) {
   if (!IsByteLevel(description)) {
     throw Error(
         "there is no `ByteLevel` pre-tokenizer, and only byte-level BPE is read from JSON; for a "
-        "SentencePiece "
-        "tokenizer, give its .model file");
+        "SentencePiece tokenizer, give its .model file");
   }
   const json& model = description.at("model");
   RefuseOtherModels(model);
