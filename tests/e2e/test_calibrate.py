@@ -6,8 +6,8 @@ import pytest
 import tomllib
 
 from support.jobs import succeeds
+from support.processes import clean_environment
 from support.product import GPT2_BLOCK, TINY_LLAMA, compile_plan, explain, run, sets, train, write_config
-from support.slurm import clean_environment
 
 BF16 = TINY_LLAMA | {"train.precision": "bf16"}
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")

@@ -29,8 +29,8 @@ from support.clickhouse import (
     read_capture,
     table_name,
 )
+from support.processes import wait_until
 from support.product import run
-from support.slurm import wait_until
 
 # DMI's schema version 3, written down apart from the product's.
 SHARED = (

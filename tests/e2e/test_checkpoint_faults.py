@@ -13,8 +13,8 @@ import pytest
 
 from support.checkpoints import assert_identical, path_of, published, tensors_of
 from support.jobs import fails, is_gone, ranks_of, succeeds
+from support.processes import wait_until
 from support.product import TINY_LLAMA, compile_plan, read_metrics, run, train
-from support.slurm import wait_until
 
 SAVING = TINY_LLAMA | {"checkpoint.dir": "saves", "checkpoint.interval": 2, "train.steps": 6}
 TWO = {"cluster.gpus_per_node": 2}

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from support.processes import clean_environment, free_ports
 from support.product import BIN, TINY_LLAMA, read_metrics, run
-from support.slurm import clean_environment, free_ports
 
 ODD = "a b 'c' \"d\" é 世界 🌍 #{}%s&;`touch hit`\\*[1]"
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from support.processes import clean_environment, free_ports
 from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run, write_config
-from support.slurm import clean_environment, free_ports
 
 TWO_BY_TWO = TINY_LLAMA | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "parallel.tensor": 2}
 AWKWARD = "a b 'c' \"d\" $(touch hit) `touch hit` \\ ; * ! é"

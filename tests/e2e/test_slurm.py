@@ -7,8 +7,9 @@ import signal
 import pytest
 
 from support.checkpoints import assert_identical, published
+from support.processes import wait_until
 from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run, train
-from support.slurm import two_nodes, wait_until
+from support.slurm import two_nodes
 
 TWO_BY_TWO = TINY_LLAMA | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "parallel.tensor": 2}
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from support.processes import clean_environment, free_ports, wait_until
 from support.product import ROOT
-from support.slurm import clean_environment, free_ports, wait_until
 
 CACHE = Path(os.environ.get("MPLAN_CACHE", Path.home() / ".cache/mplan"))
 BASE_TABLE = "dmi_training_tensors"

@@ -3,8 +3,8 @@
 import subprocess
 from pathlib import Path
 
+from support.processes import clean_environment, free_ports, wait_until
 from support.product import BIN, read_metrics
-from support.slurm import clean_environment, free_ports, wait_until
 
 
 class Job:
