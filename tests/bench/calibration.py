@@ -8,7 +8,6 @@ No run has the layers of a probe. The folder gets the profile, every step's time
 import argparse
 import json
 import math
-import os
 import re
 import statistics
 import subprocess
@@ -18,10 +17,16 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-HERE = Path(__file__).resolve().parent
-BIN = Path(os.environ.get("MPLAN_BUILD_DIR", HERE.parents[1] / "build")) / "bin"
+from programs import (
+    BIN,
+    FROZEN_ROUTER,
+    WORKLOADS,
+    Record,
+    output_of,
+    read_metrics,
+)
+
 MEAN_TARGET = 0.03
 WORST_TARGET = 0.08
 # Of each run. Its first half warms the card up, and the median of the second counts.
@@ -29,8 +34,6 @@ RUN_SECONDS = {"cuda": 3.0, "cpu": 1.0}
 LEAST_STEPS = 6
 # The ops are timed last, for as many runs as begin within this.
 BUDGET_SECONDS = 270
-
-Record = dict[str, Any]
 
 
 @dataclass
@@ -42,18 +45,15 @@ class Run:
     counts: bool = True
 
 
-def workload(name: str) -> str:
-    return str(HERE / "workloads" / f"{name}.toml")
-
-
+LLAMA_8L, LLAMA_1B, MOE = (str(WORKLOADS[name]) for name in ("llama2-7b-8l", "llama-1b", "moe-16e"))
 FP8 = " train.precision=fp8"
 FULL = " train.recompute=full"
 SELECTIVE = " train.recompute=selective"
 SMALL_MEMORY = (
     " optimizer.state_precision=bf16 optimizer.gradient_precision=bf16 optimizer.master_weights=false"
 )
-# The prediction assumes even loads. On synthetic tokens, a router that learns soon leaves experts idle.
-BALANCED = " model.moe.balance_loss=0.01 optimizer.lr=1e-8"
+# The prediction assumes even loads.
+BALANCED = f" model.moe.balance_loss=0.01 {FROZEN_ROUTER}"
 NODES = "cluster.gpus_per_node=8 train.global_batch="
 SMALL = "model.layers=3 model.hidden=96 model.heads=4 model.kv_heads=4 model.ffn_hidden=224 model.vocab=400"
 SMALL += " model.seq_length=80 train.micro_batch=1 train.global_batch=4"
@@ -62,15 +62,15 @@ EXPERTS = " model.moe.experts=4 model.ffn_hidden=128" + BALANCED
 
 RUNS = {
     "cuda": [
-        Run("llama2-7b-8l", workload("llama2-7b-8l")),
-        Run("llama2-7b-8l, full", workload("llama2-7b-8l"), "train.global_batch=4" + FULL),
-        Run("llama2-7b-8l, fp8", workload("llama2-7b-8l"), FP8),
-        Run("llama2-7b-8l, fp8, full", workload("llama2-7b-8l"), "train.global_batch=4" + FP8 + FULL),
-        Run("llama-1b", workload("llama-1b")),
-        Run("llama-1b, fp8", workload("llama-1b"), FP8),
+        Run("llama2-7b-8l", LLAMA_8L),
+        Run("llama2-7b-8l, full", LLAMA_8L, "train.global_batch=4" + FULL),
+        Run("llama2-7b-8l, fp8", LLAMA_8L, FP8),
+        Run("llama2-7b-8l, fp8, full", LLAMA_8L, "train.global_batch=4" + FP8 + FULL),
+        Run("llama-1b", LLAMA_1B),
+        Run("llama-1b, fp8", LLAMA_1B, FP8),
         Run(
             "llama-1b, 8, selective, small",
-            workload("llama-1b"),
+            LLAMA_1B,
             "train.micro_batch=8" + SELECTIVE + SMALL_MEMORY,
         ),
         Run("gpt2-124m", "gpt2-124m", "train.global_batch=128"),
@@ -79,36 +79,31 @@ RUNS = {
             "llama3-8b",
             "model.layers=4 cluster.nodes=1 parallel.tensor=1 train.global_batch=2",
         ),
-        Run("moe-16e", workload("moe-16e"), BALANCED),
-        Run("(moe-16e, router learning)", workload("moe-16e"), counts=False),
-        Run("moe-16e, 32", workload("moe-16e"), "train.micro_batch=32" + BALANCED),
-        Run("moe-16e, 8, fp8, full", workload("moe-16e"), "train.micro_batch=8" + BALANCED + FP8 + FULL),
+        Run("moe-16e", MOE, BALANCED),
+        Run("(moe-16e, router learning)", MOE, counts=False),
+        Run("moe-16e, 32", MOE, "train.micro_batch=32" + BALANCED),
+        Run("moe-16e, 8, fp8, full", MOE, "train.micro_batch=8" + BALANCED + FP8 + FULL),
         Run("llama2-13b, rehearsed", "llama2-13b", NODES + "16", stage=0),
         Run("llama2-70b, rehearsed", "llama2-70b", NODES + "16", stage=0),
         Run("llama2-70b, fp8, rehearsed", "llama2-70b", NODES + "16" + FP8 + SELECTIVE, stage=3),
         Run("mixtral-8x7b, rehearsed", "mixtral-8x7b", NODES + "32 optimizer.min_lr=0" + BALANCED, stage=0),
     ],
     "cpu": [
-        Run("small", workload("llama2-7b-8l"), SMALL),
-        Run("small, full", workload("llama2-7b-8l"), SMALL + FULL),
-        Run("small, fp8", workload("llama2-7b-8l"), SMALL + FP8),
-        Run("tiny", workload("llama2-7b-8l"), TINY),
-        Run("tiny, selective", workload("llama2-7b-8l"), TINY + SELECTIVE),
+        Run("small", LLAMA_8L, SMALL),
+        Run("small, full", LLAMA_8L, SMALL + FULL),
+        Run("small, fp8", LLAMA_8L, SMALL + FP8),
+        Run("tiny", LLAMA_8L, TINY),
+        Run("tiny, selective", LLAMA_8L, TINY + SELECTIVE),
         Run("small GPT", "gpt2-124m", SMALL),
-        Run("experts", workload("llama2-7b-8l"), SMALL + EXPERTS),
+        Run("experts", LLAMA_8L, SMALL + EXPERTS),
         Run(
             "small, rehearsed",
-            workload("llama2-7b-8l"),
+            LLAMA_8L,
             SMALL + " cluster.gpus_per_node=2 parallel.tensor=2",
             stage=0,
         ),
     ],
 }
-
-
-def output_of(*command: object) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def config_of(run: Run, profile: Path, *more: str) -> list[str]:
@@ -145,7 +140,7 @@ def time_steps(run: Run, profile: Path, device: str) -> Record:
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
         start(run, profile, device, steps, "--metrics", metrics)
-        records = [json.loads(line) for line in metrics.read_text().splitlines()]
+        records = read_metrics(metrics)
     return {
         "step_seconds": [record["step_seconds"] for record in records if "loss" in record],
         "expert_load_max": [record["expert_load_max"] for record in records if "expert_load_max" in record],

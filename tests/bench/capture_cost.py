@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from speed import BIN, HERE, WARM_UP_STEPS, output_of
+from programs import BIN, WARM_UP_STEPS, WORKLOADS, output_of, read_metrics
 
 # By name: the plan's hooks, where their rows go, and the steps. A summary's must outlast a batch of rows,
 # and a step's hidden states are 1.5 GiB.
@@ -29,11 +29,11 @@ def step_seconds(workload: str, steps: int, parent: str | None, hooks: str, sink
         settings = [f"--set=train.steps={WARM_UP_STEPS + steps}", f"--set=capture.hooks={hooks}"]
         if sink == "files":
             settings.append(f"--set=capture.host_gib={HOST_GIB}")
-        output_of(BIN / "mplan", "compile", HERE / "workloads" / f"{workload}.toml", *settings, "-o", plan)
+        output_of(BIN / "mplan", "compile", WORKLOADS[workload], *settings, "-o", plan)
         flags = ["--dmi-enable" if sink else "--dmi-enable=false", "--dmi-hook-selection", hooks]
         flags += ["--dmi-db-host", "", "--capture-dir", f"{folder}/rows" if sink == "files" else ""]
         output_of(BIN / "mrun", plan, "--device", "cuda", "--metrics", metrics, *flags)
-        records = [json.loads(line) for line in metrics.read_text().splitlines()]
+        records = read_metrics(metrics)
     return statistics.fmean(record["step_seconds"] for record in records[WARM_UP_STEPS:])
 
 

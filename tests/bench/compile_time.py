@@ -1,14 +1,13 @@
 """The wall time of `mplan compile`, which includes the proof, and the size of the plan."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-BUILD = Path(os.environ.get("MPLAN_BUILD_DIR", Path(__file__).resolve().parents[2] / "build"))
+from programs import BIN
 
 # Each of the preset's 4 replicas has 512 samples, and so has each of these 1,024.
 LARGE = ["cluster.nodes=2048", "train.global_batch=524288"]
@@ -35,7 +34,7 @@ CASES = {
 
 
 def compile_seconds(overrides: list[str], plan: Path) -> float:
-    command = [str(BUILD / "bin/mplan"), "compile", "llama2-70b", "-o", str(plan)]
+    command = [str(BIN / "mplan"), "compile", "llama2-70b", "-o", str(plan)]
     start = time.perf_counter()
     subprocess.run(
         command + [f"--set={override}" for override in overrides], check=True, stdout=subprocess.DEVNULL

@@ -7,7 +7,6 @@ With --fit, it also finds the `megatron` efficiencies that suit the 16-bit runs 
 import argparse
 import csv
 import json
-import os
 import statistics
 import subprocess
 import tempfile
@@ -16,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fit_efficiencies import PublishedRun, report_fit
+from programs import BIN, BUILD
 
-BUILD = Path(os.environ.get("MPLAN_BUILD_DIR", Path(__file__).resolve().parents[2] / "build"))
 PROFILES = {"H100": "dgx-h100", "A100": "dgx-a100"}
 GPT_BLOCK = {
     "model.norm": "layernorm",
@@ -105,7 +104,7 @@ def predict(settings: Settings, folder: str) -> tuple[bool, float, Path]:
     with tempfile.NamedTemporaryFile("w", suffix=".toml", dir=folder, delete=False) as file:
         file.writelines(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
     config = Path(file.name)
-    command = [str(BUILD / "bin/mplan"), "explain", "--json", str(config)]
+    command = [str(BIN / "mplan"), "explain", "--json", str(config)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise UnsupportedError(result.stderr.split("error: ")[-1].splitlines()[0])

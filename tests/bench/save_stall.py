@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from speed import BIN, HERE, WARM_UP_STEPS, Record, output_of
+from programs import BIN, WARM_UP_STEPS, WORKLOADS, Record, output_of, read_metrics
 
 SAVED_STEP = 8
 STEPS = 15
@@ -18,10 +18,10 @@ STEPS = 15
 def train(workload: str, folder: str) -> list[Record]:
     plan, metrics = Path(folder, "plan.pb"), Path(folder, "metrics.jsonl")
     settings = [f"train.steps={STEPS}", f"checkpoint.interval={SAVED_STEP}", f"checkpoint.dir={folder}/saves"]
-    config = HERE / "workloads" / f"{workload}.toml"
+    config = WORKLOADS[workload]
     output_of(BIN / "mplan", "compile", config, *(f"--set={setting}" for setting in settings), "-o", plan)
     output_of(BIN / "mrun", plan, "--device", "cuda", "--metrics", metrics)
-    return [json.loads(line) for line in metrics.read_text().splitlines()]
+    return read_metrics(metrics)
 
 
 def copy_seconds(size: int) -> float:

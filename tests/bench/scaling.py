@@ -1,36 +1,20 @@
 """How time and memory grow at ten times the layers, the micro-batches and the dataset."""
 
 import argparse
-import os
 import struct
 import subprocess
-import sys
 import tempfile
 from array import array
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-BIN = Path(os.environ.get("MPLAN_BUILD_DIR", Path(__file__).resolve().parents[2] / "build")) / "bin"
+from programs import BIN, cost_of
+
 DOCUMENT_TOKENS = 1000
 
-# A child's peak memory starts from its parent's, so a small process starts the one that is measured.
-MEASURE = """
-import os, sys
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
-sys.exit(status != 0)
-"""
 
 Command = list[str | Path]
-
-
-def cost(command: Command) -> tuple[float, int]:
-    """Processor seconds, and the greatest resident size in KiB."""
-    measured: Command = [sys.executable, "-S", "-c", MEASURE, *command]
-    result = subprocess.run(measured, stdout=subprocess.PIPE, text=True, check=True)
-    seconds, size = result.stdout.splitlines()[-1].split()
-    return float(seconds), int(size)
 
 
 def plan(command: str, key: str, usual: int, folder: Path, factor: int) -> Command:
@@ -76,11 +60,12 @@ def main() -> None:
             costs = []
             for factor in (1, 10):
                 command = prepare(Path(folder), factor)
-                costs.append(min(cost(command) for _ in range(runs)))
+                samples = [cost_of(*command) for _ in range(runs)]
+                costs.append(min((cost.processor_seconds, cost.peak_mib) for cost in samples))
             (seconds, size), (more_seconds, larger) = costs
             print(
                 f"{name:<28}{seconds:>7.3f}{more_seconds:>8.3f}{more_seconds / seconds:>7.1f}"
-                f"{size / 1024:>8.0f}{larger / 1024:>8.0f}{larger / size:>7.1f}"
+                f"{size:>8.0f}{larger:>8.0f}{larger / size:>7.1f}"
             )
 
 

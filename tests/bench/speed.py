@@ -3,28 +3,16 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-HERE = Path(__file__).resolve().parent
-BIN = Path(os.environ.get("MPLAN_BUILD_DIR", HERE.parents[1] / "build")) / "bin"
+from programs import BIN, HERE, WARM_UP_STEPS, WORKLOADS, Record, output_of, read_metrics
+
 GIB = 2**30
-# As the baseline does.
-WARM_UP_STEPS = 2
-
-Record = dict[str, Any]
-
-
-def output_of(*command: object) -> str:
-    return subprocess.run(
-        [str(word) for word in command], check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
 
 
 def train(plan: Path, metrics: Path) -> float:
@@ -45,10 +33,10 @@ def run_ours(workload: str, steps: int, micro_batch: int | None, overrides: list
         settings += ["--set", f"train.micro_batch={micro_batch}"]
     with tempfile.TemporaryDirectory() as folder:
         plan, metrics = Path(folder, "plan.pb"), Path(folder, "metrics.jsonl")
-        output_of(BIN / "mplan", "compile", HERE / "workloads" / f"{workload}.toml", *settings, "-o", plan)
+        output_of(BIN / "mplan", "compile", WORKLOADS[workload], *settings, "-o", plan)
         memory = json.loads(output_of(BIN / "mplan", "explain", plan, "--json"))["memory"]
         first_step_seconds = train(plan, metrics)
-        records = [json.loads(line) for line in metrics.read_text().splitlines()]
+        records = read_metrics(metrics)
     in_use = [record["device_bytes"] for record in records]
     return {
         "tokens_per_s": round(
@@ -74,9 +62,7 @@ def run_baseline(workload: str, mode: str, steps: int, micro_batch: int | None) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="+", choices=[path.stem for path in (HERE / "workloads").iterdir()]
-    )
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument(
         "--modes", nargs="*", default=["compile", "graph"], help="the baseline's; its best counts"
     )

@@ -9,27 +9,17 @@ import argparse
 import gzip
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from programs import BIN, cost_of
 from tokenizers import Tokenizer
 
-BUILD = Path(os.environ.get("MPLAN_BUILD_DIR", Path(__file__).resolve().parents[2] / "build"))
 DOCUMENT_BYTES = 4000
 FLAT = 1.1
-
-# A child's peak memory starts from its parent's, so a small process has to start the one that is measured.
-MEASURE = """
-import os, sys, time
-start = time.perf_counter()
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(time.perf_counter() - start, usage.ru_maxrss / 1024)
-sys.exit(status != 0)
-"""
 
 
 def read_documents(path: Path, megabytes: float) -> list[str]:
@@ -41,11 +31,10 @@ def read_documents(path: Path, megabytes: float) -> list[str]:
 
 def run_mdata(tokenizer: str, text: Path, workers: int) -> tuple[float, float]:
     """Returns the seconds and the peak MiB."""
-    command = [BUILD / "bin/mdata", "tokenize", text, "-o", text.parent / "out"]
+    command = [BIN / "mdata", "tokenize", text, "-o", text.parent / "out"]
     options = ["--tokenizer", tokenizer, "--eod", "0", "--workers", str(workers)]
-    output = subprocess.check_output([sys.executable, "-Sc", MEASURE, *command, *options], text=True)
-    seconds, peak = output.split()[-2:]
-    return float(seconds), float(peak)
+    cost = cost_of(*command, *options)
+    return cost.wall_seconds, cost.peak_mib
 
 
 def time_theirs(path: str, documents: list[str]) -> float:

@@ -4,12 +4,12 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-BUILD = Path(os.environ.get("MPLAN_BUILD_DIR", Path(__file__).resolve().parents[2] / "build"))
+from programs import BIN, output_of
+
 CASES = {
     "llama2-70b on 1,024 GPUs": ["llama2-70b", "--set=cluster.nodes=128"],
     "llama2-70b on 64 GPUs": ["llama2-70b"],
@@ -19,7 +19,7 @@ CASES = {
 
 
 def mplan(*arguments: str) -> str:
-    return subprocess.check_output([str(BUILD / "bin/mplan"), *arguments], text=True)
+    return output_of(BIN / "mplan", *arguments)
 
 
 def step_seconds(*config: str) -> float:
