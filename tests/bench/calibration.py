@@ -18,22 +18,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from programs import (
-    BIN,
-    FROZEN_ROUTER,
-    WORKLOADS,
-    Record,
-    output_of,
-    read_metrics,
-)
+from programs import BIN, FROZEN_ROUTER, WORKLOADS, Record, output_of, read_metrics
 
 MEAN_TARGET = 0.03
 WORST_TARGET = 0.08
 # Of each run. Its first half warms the card up, and the median of the second counts.
 RUN_SECONDS = {"cuda": 3.0, "cpu": 1.0}
 LEAST_STEPS = 6
-# The ops are timed last, for as many runs as begin within this.
-BUDGET_SECONDS = 270
 
 
 @dataclass
@@ -162,7 +153,7 @@ def time_ops(run: Run, profile: Path, device: str) -> list[Record]:
     ]
 
 
-def measure(folder: Path, device: str) -> None:
+def measure(folder: Path, device: str, budget: float) -> None:
     """A run that fails does not cost the others their turn."""
     began = time.monotonic()
     folder.mkdir(parents=True, exist_ok=True)
@@ -172,10 +163,11 @@ def measure(folder: Path, device: str) -> None:
     results: Record = {"device": device, "runs": {}}
     for field, take in (("steps", time_steps), ("ops", time_ops)):
         for run in RUNS[device]:
-            if field == "ops" and time.monotonic() - began > BUDGET_SECONDS:
-                break
+            if field == "ops" and (run.name not in results["runs"] or time.monotonic() - began > budget):
+                continue
             try:
-                results["runs"].setdefault(run.name, {})[field] = take(run, profile, device)
+                taken = take(run, profile, device)
+                results["runs"].setdefault(run.name, {})[field] = taken
             except subprocess.CalledProcessError as error:
                 print(f"{run.name}: {Path(error.cmd[0]).name} failed", flush=True)
             (folder / "measured.json").write_text(json.dumps(results))
@@ -213,9 +205,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a new folder for the measurements")
     parser.add_argument("--device", choices=RUNS, default="cuda")
     parser.add_argument("--replay", action="store_true", help="only compare, with what the folder holds")
+    parser.add_argument(
+        "--budget",
+        type=float,
+        default=270,
+        metavar="SECONDS",
+        help="the ops are timed last, for the runs that begin within this (default: %(default)s)",
+    )
     args = parser.parse_args()
     if not args.replay:
-        measure(args.folder.resolve(), args.device)
+        measure(args.folder.resolve(), args.device, args.budget)
     sys.exit(0 if compare(args.folder.resolve()) else 1)
 
 

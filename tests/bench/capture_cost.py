@@ -8,12 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from programs import BIN, WARM_UP_STEPS, WORKLOADS, output_of, read_metrics
+from programs import BIN, FROZEN_ROUTER, WARM_UP_STEPS, WORKLOADS, output_of, read_metrics
 
-# By name: the plan's hooks, where their rows go, and the steps. A summary's must outlast a batch of rows,
-# and a step's hidden states are 1.5 GiB.
+# More than a batch of rows. The runs without taps are as long, so that they warm the card as much.
+SUMMARY_STEPS = 30
+# By name: the plan's hooks, where their rows go, and the steps. A step's hidden states are 1.5 GiB.
 CASES = {
-    "router-summary": ("router-summary", "files", 30),
+    "router-summary": ("router-summary", "files", SUMMARY_STEPS),
     "hidden-states, not stored": ("hidden-states", "nowhere", 10),
     "hidden-states": ("hidden-states", "files", 4),
 }
@@ -27,6 +28,7 @@ def step_seconds(workload: str, steps: int, parent: str | None, hooks: str, sink
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         plan, metrics = Path(folder, "plan.pb"), Path(folder, "metrics.jsonl")
         settings = [f"--set=train.steps={WARM_UP_STEPS + steps}", f"--set=capture.hooks={hooks}"]
+        settings.append(f"--set={FROZEN_ROUTER}")
         if sink == "files":
             settings.append(f"--set=capture.host_gib={HOST_GIB}")
         output_of(BIN / "mplan", "compile", WORKLOADS[workload], *settings, "-o", plan)
@@ -43,7 +45,7 @@ def main() -> None:
     parser.add_argument("--folder", help="where the rows go for a while; the default is the temporary folder")
     args = parser.parse_args()
 
-    def measure(hooks: str, sink: str | None, steps: int = 15) -> float:
+    def measure(hooks: str, sink: str | None, steps: int = SUMMARY_STEPS) -> float:
         return step_seconds(args.workload, steps, args.folder, hooks, sink)
 
     # A card slows as it warms, so each case is compared with the runs on both sides of it.

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from programs import BIN, HERE, WARM_UP_STEPS, WORKLOADS, Record, output_of, read_metrics
@@ -60,6 +61,33 @@ def run_baseline(workload: str, mode: str, steps: int, micro_batch: int | None) 
     return record
 
 
+def attempt(run: Callable[..., Record], *arguments: object) -> list[Record]:
+    """Nothing if it fails, which must not cost the other runs their figures."""
+    try:
+        return [run(*arguments)]
+    except subprocess.CalledProcessError as error:
+        print(error, file=sys.stderr)
+        return []
+
+
+def compare(workload: str, args: argparse.Namespace) -> bool:
+    """Prints a line for each variant, and returns whether every run succeeded."""
+    variants = [args.set, *(args.set + variant.split() for variant in args.variant)]
+    size = (args.steps, args.micro_batch)
+    # Before and after the baseline, since a card slows as it warms. The slower run counts.
+    runs = [attempt(run_ours, workload, *size, variant) for variant in variants]
+    theirs = [record for mode in args.modes for record in attempt(run_baseline, workload, mode, *size)]
+    for variant, ours in zip(variants, runs, strict=True):
+        result: Record = {"workload": workload, "set": variant, "mrun": ours, "baseline": theirs}
+        if ours and theirs:
+            ours.extend(attempt(run_ours, workload, *size, variant))
+        if len(ours) == 2 and len(theirs) == len(args.modes):
+            slowest, fastest = min(r["tokens_per_s"] for r in ours), max(r["tokens_per_s"] for r in theirs)
+            result["ratio"] = round(slowest / fastest, 3)
+        print(json.dumps(result), flush=True)
+    return len(theirs) == len(args.modes) and all(len(ours) == (2 if theirs else 1) for ours in runs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
@@ -81,20 +109,8 @@ def main() -> None:
         help="also run our side with these changes, against the same run of the baseline",
     )
     args = parser.parse_args()
-    variants = [args.set, *(args.set + variant.split() for variant in args.variant)]
-    for workload in args.workloads:
-        # Before and after the baseline, since a card slows as it warms. The slower run counts.
-        before = [run_ours(workload, args.steps, args.micro_batch, variant) for variant in variants]
-        theirs = [run_baseline(workload, mode, args.steps, args.micro_batch) for mode in args.modes]
-        for variant, first in zip(variants, before, strict=True):
-            ours = [first]
-            result: Record = {"workload": workload, "set": variant, "mrun": ours, "baseline": theirs}
-            if theirs:
-                ours.append(run_ours(workload, args.steps, args.micro_batch, variant))
-                result["ratio"] = round(
-                    min(r["tokens_per_s"] for r in ours) / max(r["tokens_per_s"] for r in theirs), 3
-                )
-            print(json.dumps(result), flush=True)
+    succeeded = [compare(workload, args) for workload in args.workloads]
+    sys.exit(0 if all(succeeded) else 1)
 
 
 if __name__ == "__main__":
