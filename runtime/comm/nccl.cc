@@ -136,12 +136,15 @@ class Communicator {
   void Enqueue(std::span<const Message> messages, Stream on) const {
     auto* const stream = static_cast<cudaStream_t>(on);
     Check(ncclGroupStart(), "send and receive", axis_);
-    // The group's end returns the first failure in it.
+    // The group must end even after a failure, and its end need not report a bad argument.
+    ncclResult_t status = ncclSuccess;
     for (const auto& [tensor, peer, sends] : messages) {
-      sends ? ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream)
-            : ncclRecv(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream);
+      status = sends ? ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream)
+                     : ncclRecv(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream);
+      if (status != ncclSuccess) break;
     }
-    Check(ncclGroupEnd(), "send and receive", axis_);
+    const ncclResult_t ended = ncclGroupEnd();
+    Check(status != ncclSuccess ? status : ended, "send and receive", axis_);
   }
 
   // NCCL connects an algorithm or a peer at its first use. Using each now does that outside any
