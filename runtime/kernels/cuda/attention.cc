@@ -35,9 +35,8 @@ struct Operands {
   }
 
   bool Aligned() const {
-    return std::ranges::all_of(std::array{qkv, kv, out, stats, d_out, d_qkv, d_kv}, [](const View& view) {
-      return reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
-    });
+    return std::ranges::all_of(std::array{qkv, kv, out, stats, d_out, d_qkv, d_kv},
+                               [](const View& view) { return IsAligned(view.data); });
   }
 
   View qkv, kv, out, stats, document_positions, d_out, d_qkv, d_kv;
@@ -196,7 +195,7 @@ void RequireFit(const pb::AttentionShape& shape, const Operands& operands, const
     throw NoFastKernel("cuDNN's attention within documents needs whole sequences of a multiple of 8 tokens");
   const int64_t second_stats = layout.pieces().back().first_query * shape.batch() * shape.heads();
   if (!family.aligned || second_stats % 4 != 0)
-    throw NoFastKernel("cuDNN's attention needs operands aligned to 16 bytes");
+    throw NoFastKernel("cuDNN's attention needs operands aligned to {} bytes", kOperandAlignment);
 }
 
 int64_t HeadRun(const pb::AttentionShape& shape, const Rank& rank) {

@@ -9,7 +9,6 @@ namespace {
 
 // Refuses what no grouped kernel can multiply, and gives Hopper's their workspace if it fits.
 GroupedProductArgs WithBestKernel(GroupedProductArgs args, std::span<std::byte> workspace) {
-  constexpr int kAlignment = 16;
   const GroupedKernels best = BestGroupedKernels();
   if (best == GroupedKernels::kNone) throw NoFastKernel("grouped GEMMs need an Ampere GPU or a later one");
   if (args.inputs.type == Type::kF32) throw NoFastKernel("grouped GEMMs take bf16 or fp16, not fp32");
@@ -18,8 +17,9 @@ GroupedProductArgs WithBestKernel(GroupedProductArgs args, std::span<std::byte> 
                        args.outputs.cols);
   }
   for (const Matrix& matrix : {args.inputs, args.outputs, args.matrices, args.bias}) {
-    if (reinterpret_cast<uintptr_t>(matrix.data) % kAlignment != 0)
-      throw NoFastKernel("grouped GEMMs take tensors that start at a multiple of {} bytes", kAlignment);
+    if (!IsAligned(matrix.data))
+      throw NoFastKernel("grouped GEMMs take tensors that start at a multiple of {} bytes",
+                         kOperandAlignment);
   }
   const int64_t needed = HopperWorkspaceBytes(args.groups, std::max(args.inputs.cols, args.outputs.cols));
   if (best == GroupedKernels::kHopper && std::ssize(workspace) >= needed) args.workspace = workspace.data();

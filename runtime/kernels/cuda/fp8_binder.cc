@@ -4,8 +4,7 @@ namespace mplan::gpu {
 namespace {
 
 View RequireWide(const View& view) {
-  if (view &&
-      (view.cols % 8 != 0 || view.stride != view.cols || reinterpret_cast<uintptr_t>(view.data) % 16 != 0))
+  if (view && (view.cols % 8 != 0 || view.stride != view.cols || !IsAligned(view.data)))
     throw NoFastKernel("the FP8 casts take only aligned, contiguous rows of whole multiples of 8 columns");
   return view;
 }

@@ -22,6 +22,13 @@ inline Matrix ToMatrix(const View& view) {
   return view ? Matrix{view.data, ToType(view.dtype), view.rows, view.cols} : Matrix{};
 }
 
+// What the libraries and the widest loads ask of an operand's address.
+inline constexpr int kOperandAlignment = 16;
+
+inline bool IsAligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kOperandAlignment == 0;
+}
+
 // The part of a workspace that starts at a multiple of kBufferAlignment, as the libraries demand.
 inline std::span<std::byte> ToWorkspace(const View& view) {
   const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(view.data) % kBufferAlignment);
