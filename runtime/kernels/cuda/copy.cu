@@ -33,26 +33,7 @@ bool TryCopy(const CopyArgs& args, cudaStream_t stream) {
   return true;
 }
 
-__global__ void PostKernel(PostArgs args) {
-  AwaitEarlierKernels();
-  *static_cast<volatile uint64_t*>(args.word) = args.value;
-}
-
-__global__ void StampKernel(StampArgs args) {
-  AwaitEarlierKernels();
-  uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  const uint32_t index = atomicAdd(args.log.count, 1);
-  if (index < args.log.capacity) args.log.stamps[index] = {now, args.label};
-}
-
 }  // namespace
-
-void Launch(const StampArgs& args, cudaStream_t stream) {
-  Run(StampKernel, {dim3(1), dim3(1)}, stream, args);
-}
-
-void Launch(const PostArgs& args, cudaStream_t stream) { Run(PostKernel, {dim3(1), dim3(1)}, stream, args); }
 
 void Launch(const ZeroArgs& args, cudaStream_t stream) {
   Check(cudaMemsetAsync(args.out, 0, args.bytes, stream), "zero a tensor");

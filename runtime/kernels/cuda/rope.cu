@@ -1,6 +1,5 @@
-// What runs beside cuDNN's attention: rotary positions, dropout seeds and the sum of key gradients.
+// Rotary positions.
 #include "runtime/kernels/cuda/chunk.cuh"
-#include "runtime/kernels/random.h"
 
 namespace mplan::gpu {
 namespace {
@@ -44,29 +43,6 @@ __global__ void RopeKernel(RopeArgs args) {
   Store<kWide>(args.out.At<T>(row, col + half), left, new_second);
 }
 
-__global__ void AttentionSeedKernel(AttentionSeedArgs args) {
-  AwaitEarlierKernels();
-  args.out[0] = Philox(args.key, args.token_ids[0], args.head_run).low >> 1;
-  args.out[1] = 0;
-}
-
-// cuDNN takes only aligned operands, so these are always wide.
-template <typename T>
-__global__ void MergeKeyGradientsKernel(MergeKeyGradientsArgs args) {
-  AwaitEarlierKernels();
-  const auto [row, col] = PlaceInChunkGrid(args.d_kv.cols);
-  if (row >= args.d_kv.rows) return;
-  const int64_t keys = args.d_kv.rows / args.batch;
-  const int64_t early_keys = args.early.rows / args.batch;
-  const int64_t key = row % keys;
-  if (key >= args.written) {
-    Store<T, true>(args.d_kv, row, col, Floats{});
-  } else if (key < early_keys) {
-    const Chunk<T> early = Load<T, true>(args.early, row / keys * early_keys + key, col);
-    Store<T, true>(args.d_kv, row, col, Unpack(Load<T, true>(args.d_kv, row, col)) + Unpack(early));
-  }
-}
-
 }  // namespace
 
 void Launch(const RopeTableArgs& args, cudaStream_t stream) {
@@ -91,16 +67,6 @@ void Launch(const RopeArgs& args, cudaStream_t stream) {
              stream);
     }
     Run(RopeKernel<T, kWide>, FlatGrid(args.x.rows * args.heads * ChunksIn(half)), stream, args);
-  });
-}
-
-void Launch(const AttentionSeedArgs& args, cudaStream_t stream) {
-  Run(AttentionSeedKernel, {}, stream, args);
-}
-
-void Launch(const MergeKeyGradientsArgs& args, cudaStream_t stream) {
-  WithType(args.d_kv.type, [&]<typename T>() {
-    Run(MergeKeyGradientsKernel<T>, ChunkGrid(args.d_kv.rows, args.d_kv.cols), stream, args);
   });
 }
 

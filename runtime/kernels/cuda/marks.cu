@@ -1,0 +1,29 @@
+// How a stream tells the host where it is, and when it got there.
+#include "runtime/kernels/cuda/kernels.h"
+#include "runtime/kernels/cuda/launch.cuh"
+
+namespace mplan::gpu {
+namespace {
+
+__global__ void PostKernel(PostArgs args) {
+  AwaitEarlierKernels();
+  *static_cast<volatile uint64_t*>(args.word) = args.value;
+}
+
+__global__ void StampKernel(StampArgs args) {
+  AwaitEarlierKernels();
+  uint64_t now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  const uint32_t index = atomicAdd(args.log.count, 1);
+  if (index < args.log.capacity) args.log.stamps[index] = {now, args.label};
+}
+
+}  // namespace
+
+void Launch(const StampArgs& args, cudaStream_t stream) {
+  Run(StampKernel, {dim3(1), dim3(1)}, stream, args);
+}
+
+void Launch(const PostArgs& args, cudaStream_t stream) { Run(PostKernel, {dim3(1), dim3(1)}, stream, args); }
+
+}  // namespace mplan::gpu
