@@ -80,6 +80,11 @@ TEST_F(AttentionInDocuments, MatchesItsTwin) {
   EXPECT_EQ(FaultsAt(pb::BF16, {2, 4, 4, 128, 512, 512}, 60, {.repeats = true}), "");
 }
 
+// Hopper's backward kernel takes 128 keys at a time, and has to mask the half that is missing.
+TEST_F(AttentionInDocuments, EndsInHalfATileOfKeys) {
+  EXPECT_EQ(FaultsAt(pb::BF16, {2, 4, 2, 64, 192, 192}, 30, {.repeats = false}), "");
+}
+
 TEST_F(AttentionInDocuments, IsSlowForARaggedLength) {
   EXPECT_EQ(FaultsAt(pb::BF16, {2, 4, 2, 16, 37, 37}, 5, {.slow_path = true}), "");
 }

@@ -98,8 +98,9 @@ using Fp8Gemm = GpuTest;
 // Hopper's FP8 tensor cores keep about 14 bits of a sum, so even an fp32 result is good to only 1e-3.
 constexpr Expectation kShortAccumulator{.slack = 100};
 
+// Overlapping the tensor group's transfers halves the rows, which can leave as few as eight.
 TEST_F(Fp8Gemm, LinearLayers) {
-  for (const GemmSize size : {GemmSize{16, 16, 16}, {48, 176, 80}, {512, 1024, 768}}) {
+  for (const GemmSize size : {GemmSize{8, 16, 16}, {16, 16, 16}, {48, 176, 80}, {512, 1024, 768}}) {
     Case c(pb::BF16);
     AddFp8Gemm(c, size, pb::E4M3, pb::BF16);
     AddFp8Gemm(c, size, pb::E4M3, pb::BF16, {.addend = true, .bias = true});
@@ -112,6 +113,13 @@ TEST_F(Fp8Gemm, LinearLayers) {
       EXPECT_EQ(Faults(*gpu_, gradient, kShortAccumulator), "") << size.rows;
     }
   }
+}
+
+TEST_F(Fp8Gemm, AddsToABf16Gradient) {
+  Case c(pb::BF16);
+  c.accumulate = true;
+  AddFp8Gemm(c, {48, 176, 80}, pb::E5M2, pb::BF16);
+  EXPECT_EQ(Faults(*gpu_, c), "");
 }
 
 }  // namespace
