@@ -18,25 +18,27 @@ target_compile_options(mplan_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall>"
   "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${MPLAN_WERROR}>>:--Werror=all-warnings;-Xcompiler=-Werror>")
 
-# Each library comes from the toolkit or the system, or else from the wheels beside LibTorch.
 get_filename_component(site_packages "${MPLAN_TORCH_DIR}" DIRECTORY)
-file(GLOB wheel_includes "${site_packages}/nvidia/*/include")
-file(GLOB wheel_libraries "${site_packages}/nvidia/*/lib")
 
-function(nvidia_library name header abi)
-  find_path(MPLAN_${name}_INCLUDE ${header} HINTS ${CUDAToolkit_INCLUDE_DIRS} PATHS ${wheel_includes} REQUIRED)
+# A library that has a wheel of its own beside LibTorch comes from there, since the system's may be for another
+# CUDA. CUDA 13's wheels share a folder, whose runtime headers would hide the compiler's, so it comes last.
+function(nvidia_library name wheel header abi)
+  set(own "${site_packages}/nvidia/${wheel}")
+  set(shared "${site_packages}/nvidia/cu${CUDAToolkit_VERSION_MAJOR}")
+  find_path(MPLAN_${name}_INCLUDE ${header}
+    HINTS "${own}/include" ${CUDAToolkit_INCLUDE_DIRS} PATHS "${shared}/include" REQUIRED)
   # Wheels hold no link without the version.
   find_library(MPLAN_${name}_LIBRARY NAMES lib${name}.so.${abi}
-    HINTS "${CUDAToolkit_LIBRARY_DIR}" PATHS ${wheel_libraries} REQUIRED)
+    HINTS "${own}/lib" "${CUDAToolkit_LIBRARY_DIR}" PATHS "${shared}/lib" REQUIRED)
   add_library(Nvidia::${name} INTERFACE IMPORTED GLOBAL)
   target_include_directories(Nvidia::${name} INTERFACE "${MPLAN_${name}_INCLUDE}")
   target_link_libraries(Nvidia::${name} INTERFACE "${MPLAN_${name}_LIBRARY}" CUDA::cudart)
 endfunction()
 
-nvidia_library(cublasLt cublasLt.h ${CUDAToolkit_VERSION_MAJOR})
-nvidia_library(nvrtc nvrtc.h ${CUDAToolkit_VERSION_MAJOR})
-nvidia_library(cudnn cudnn.h 9)
-nvidia_library(nccl nccl.h 2)
+nvidia_library(cublasLt cublas cublasLt.h ${CUDAToolkit_VERSION_MAJOR})
+nvidia_library(nvrtc cuda_nvrtc nvrtc.h ${CUDAToolkit_VERSION_MAJOR})
+nvidia_library(cudnn cudnn cudnn.h 9)
+nvidia_library(nccl nccl nccl.h 2)
 
 find_path(MPLAN_cudnn_frontend_INCLUDE cudnn_frontend.h HINTS "${site_packages}/include" REQUIRED)
 add_library(Nvidia::cudnn_frontend INTERFACE IMPORTED GLOBAL)

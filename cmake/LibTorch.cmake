@@ -7,8 +7,10 @@ endif()
 
 mplan_install_wheel_licenses("${MPLAN_TORCH_DIR}/..")
 
-# LibTorch ships its own Protobuf and fmt headers, which would hide the system's.
-set(torch_include "${PROJECT_BINARY_DIR}/torch-include")
+# LibTorch ships its own Protobuf and fmt headers, which would hide the system's. Another LibTorch gets another
+# folder, since its headers may be older than the objects that must be built again.
+string(MD5 torch_hash "${MPLAN_TORCH_DIR}")
+set(torch_include "${PROJECT_BINARY_DIR}/torch-include/${torch_hash}")
 file(MAKE_DIRECTORY "${torch_include}")
 foreach(folder ATen c10 torch)
   file(CREATE_LINK "${MPLAN_TORCH_DIR}/include/${folder}" "${torch_include}/${folder}" SYMBOLIC)

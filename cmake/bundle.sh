@@ -34,7 +34,9 @@ while IFS= read -r library; do
       ;;
     # These load more by name, once they run.
     libcudnn.so.*) also=("$folder"/libcudnn_*.so.+([0-9])) ;;
-    libcudart.so.*) also=("$folder"/libnvrtc.so.+([0-9]) "$folder"/libnvrtc-builtins.so.+([0-9]).+([0-9])) ;;
+    libcudart.so.* | libnvrtc.so.*)
+      also=("$folder"/libnvrtc.so.+([0-9]) "$folder"/libnvrtc-builtins.so.+([0-9]).+([0-9]))
+      ;;
   esac
   for file in "$library" "${also[@]}"; do bundle "$file" lib/mplan; done
 done < <(sed -n 's/^[^=]* => \(.*\) (0x[0-9a-f]*)$/\1/p' <<<"$loaded")

@@ -201,7 +201,7 @@ std::unique_ptr<Device> OpenGpu(int ordinal) {
   if (!gpu::HasKernelsForGpu()) {
     throw Error(
         "this build has no code for GPU {0} ({1}): it was built for the architectures {2}. "
-        "Build it again with -DCMAKE_CUDA_ARCHITECTURES={3}{4}",
+        "Build it again with CUDAARCHS={3}{4} scripts/build",
         ordinal, name, MPLAN_CUDA_ARCHITECTURES, properties.major, properties.minor);
   }
   return std::make_unique<Gpu>(ordinal, std::move(name));

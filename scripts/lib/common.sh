@@ -1,10 +1,12 @@
 # shellcheck shell=bash
 # What the scripts share. These variables change what they do:
-#   MPLAN_BUILD_DIR  the build folder (default: build/ in the checkout)
-#   MPLAN_CACHE      where the Python packages and caches live (default: ~/.cache/mplan)
-#   MPLAN_CUDA       1 or 0, to build with or without CUDA (default: with it if there is nvcc or a GPU)
-#   MPLAN_JOBS       how many jobs run at once (default: what the cores and the memory allow)
-#   MPLAN_WERROR     1 to treat warnings as errors
+#   MPLAN_BUILD_DIR   the build folder (default: build/ in the checkout)
+#   MPLAN_CACHE       where the Python packages and caches live (default: ~/.cache/mplan)
+#   MPLAN_CUDA        1 or 0, to build with or without CUDA (default: with it if there is nvcc or a GPU)
+#   MPLAN_CUDA_MAJOR  12 or 13 (default: 13, unless this machine's driver is too old for it)
+#   CUDAARCHS         the GPU architectures, such as "80;90" (default: this machine's, or else those two)
+#   MPLAN_JOBS        how many jobs run at once (default: what the cores and the memory allow)
+#   MPLAN_WERROR      1 to treat warnings as errors
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." >/dev/null && pwd -P)
@@ -12,6 +14,8 @@ build=$(realpath -m "${MPLAN_BUILD_DIR:-$root/build}")
 
 # shellcheck source=install.sh
 source "$root/scripts/lib/install.sh"
+# shellcheck source=cuda.sh
+source "$root/scripts/lib/cuda.sh"
 
 export MPLAN_BUILD_DIR=$build MPLAN_CACHE=$cache
 
@@ -57,74 +61,6 @@ job_count() {
   echo $((jobs > 0 ? jobs : 1))
 }
 
-# "80;90" for a machine with A100s and H100s, and nothing for one without a GPU.
-gpu_architectures() {
-  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
-    grep -Ex '[0-9]+\.[0-9]+' | tr -d . | sort -u | paste -sd ';' || true
-}
-
-# Of such a list, those that CUDA 13 compiles for: Turing and later.
-supported_architectures() {
-  tr ';' '\n' <<<"$1" | awk '$1 >= 75' | paste -sd ';'
-}
-
-# Only a warning, because NVIDIA's compatibility package lets an older driver serve.
-warn_of_old_driver() {
-  local version
-  version=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null || true)
-  if [[ $version =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
-    say "warning: CUDA 13 needs NVIDIA's driver 580 or later, and with ${BASH_REMATCH[1]} mrun may not find the GPU"
-  fi
-}
-
-find_nvcc() {
-  PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v "${CUDACXX:-nvcc}" || true
-}
-
-# CMake answers a new compiler by dropping its cache, and with it the options that it was given.
-forget_other_cuda_compiler() {
-  local earlier
-  earlier=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt" 2>/dev/null || true)
-  if [[ -n $earlier && $earlier != "$1" ]]; then rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles"; fi
-}
-
-# Appends CUDA's settings to cmake_options.
-choose_cuda() {
-  local nvcc present architectures wanted=0
-  nvcc=$(find_nvcc)
-  present=$(gpu_architectures)
-  architectures=$(supported_architectures "$present")
-  if [[ -n $present && -z $architectures ]]; then
-    say "CUDA 13 does not support this machine's GPU, whose architecture is $present"
-  elif [[ -n $nvcc$architectures ]]; then
-    wanted=1
-  fi
-  wanted=${MPLAN_CUDA:-$wanted}
-  [[ $wanted == [01] ]] || die "MPLAN_CUDA is '$wanted'; set it to 0 or 1"
-  if [[ $wanted == 0 ]]; then
-    say "building without CUDA, so mrun will train on the CPU"
-    cmake_options+=(-DMPLAN_CUDA=OFF)
-    return
-  fi
-  install_python cudnn-frontend --no-deps
-  install_python cutlass --no-deps
-  # LibTorch brings CUDA 13's libraries, and one program cannot mix two major versions.
-  if [[ -z $nvcc || $("$nvcc" --version) != *"release 13."* ]]; then
-    install_cuda_toolkit
-    nvcc=$cached_toolkit/bin/nvcc
-  fi
-  forget_other_cuda_compiler "$nvcc"
-  warn_of_old_driver
-  if [[ -z $architectures && ${CI:-} == true ]]; then architectures=90; fi
-  say "building with $nvcc${architectures:+ for GPU architecture $architectures}"
-  cmake_options+=(-DMPLAN_CUDA=ON "-DCMAKE_CUDA_COMPILER=$nvcc")
-  if [[ -n $architectures ]]; then
-    cmake_options+=("-DCMAKE_CUDA_ARCHITECTURES=$architectures")
-  else
-    cmake_options+=(-UCMAKE_CUDA_ARCHITECTURES)
-  fi
-}
-
 # Under systemd, Slurm's packages enable services, and a machine's own Slurm must stay as it is.
 # Only root can run the tests that need them.
 may_install_slurm() {
@@ -146,7 +82,7 @@ install_packages() {
   in_conda_toolchain || install_debian "${packages[@]}"
 }
 
-# configure compiler|programs|tests: installs what that much of the project needs, and runs CMake.
+# configure compiler|programs|tests [CMAKE_OPTION...]: installs what that much of the project needs, and runs CMake.
 configure() {
   local scope=$1 runtime=OFF tests=OFF launcher
   if [[ $scope != compiler ]]; then runtime=ON; fi
@@ -162,16 +98,14 @@ configure() {
     cmake_options+=("-DCMAKE_PREFIX_PATH=$CONDA_PREFIX" -DMPLAN_GLOO_LIBRARY=)
   fi
   if [[ $runtime == ON ]]; then
-    install_python build
-    cmake_options+=("-DMPLAN_TORCH_DIR=$(site_packages)/torch")
     choose_cuda
   else
     cmake_options+=(-DMPLAN_CUDA=OFF)
   fi
-  cmake -S "$root" -B "$build" -G Ninja --log-level=WARNING --no-warn-unused-cli "${cmake_options[@]}"
+  cmake -S "$root" -B "$build" -G Ninja --log-level=WARNING --no-warn-unused-cli "${cmake_options[@]}" "${@:2}"
 }
 
-# compile [TARGET]
+# compile TARGET...
 compile() {
-  cmake --build "$build" --parallel "$(job_count)" --target "${1:-all}"
+  cmake --build "$build" --parallel "$(job_count)" --target "$@"
 }

@@ -3,7 +3,6 @@
 
 cache=$(realpath -m "${MPLAN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/mplan}")
 venv=$cache/venv
-cached_toolkit=$cache/cuda/nvidia/cu13
 requirements=${root:?}/scripts/requirements
 
 conda_advice="without root, use conda-forge's packages instead, as docs/tutorial.md shows"
@@ -95,24 +94,6 @@ pip_install() {
 install_python() {
   create_venv
   run_once "$venv/$1.installed" "$(pins_of "$1")" pip_install "$@"
-}
-
-# Lays NVIDIA's compiler wheels and PyTorch's CUDA libraries out as one toolkit.
-assemble_cuda_toolkit() {
-  local libraries library
-  libraries=$(site_packages)/nvidia/cu13
-  rm -rf "$cache/cuda"
-  pip_install cuda-compiler --no-deps --target "$cache/cuda"
-  cp -rsf "$libraries/include" "$libraries/lib" "$cached_toolkit"
-  # Wheels hold no symbolic links, and nvcc and the linker look for these names.
-  ln -s lib "$cached_toolkit/lib64"
-  for library in "$cached_toolkit"/lib/*.so.*; do
-    ln -sf "${library##*/}" "${library%.so.*}.so"
-  done
-}
-
-install_cuda_toolkit() {
-  run_once "$cache/cuda/installed" "$(pins_of cuda-compiler) $(pins_of build) $(site_packages)" assemble_cuda_toolkit
 }
 
 # Puts the server's package, and the libraries that the machine lacks for it, into the cache. Installing

@@ -8,26 +8,31 @@ import pytest
 from support.product import ROOT
 
 
-def shell(folder, commands):
+def shell(folder, commands, check=True):
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "MPLAN_BUILD_DIR": str(folder)}
     command = ["bash", "-c", f"source scripts/lib/common.sh\n{commands}"]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=True)
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=check)
 
 
-def choose_cuda(folder, capabilities, driver):
+def choose_cuda(folder, capabilities, driver, nvcc="", major="", check=True, architectures=""):
     return shell(
         folder,
         f"""
+        MPLAN_CUDA_MAJOR={major} CUDAARCHS="{architectures}"
         nvidia-smi() {{
           if [[ $1 == *compute_cap ]]; then printf '%s\\n' {capabilities}; else echo {driver}; fi
         }}
-        find_nvcc() {{ :; }}
+        find_nvcc() {{ echo {nvcc and "site_nvcc"}; }}
+        site_nvcc() {{ echo "Cuda compilation tools, release {nvcc}, V{nvcc}.1"; }}
+        site_packages() {{ echo venv; }}
+        install_cuda12_wheels() {{ :; }}
         install_python() {{ :; }}
         install_cuda_toolkit() {{ :; }}
         cmake_options=()
         choose_cuda
         printf '%s\\n' "${{cmake_options[@]}}"
         """,
+        check,
     )
 
 
@@ -46,8 +51,36 @@ def test_the_build_is_for_the_gpus_that_cuda_supports(tmp_path, capabilities, op
     assert "warning" not in result.stderr
 
 
-def test_an_old_driver_gets_a_warning(tmp_path):
-    assert "driver 580 or later, and with 535 " in choose_cuda(tmp_path, "8.0", "535.183.01").stderr
+@pytest.mark.parametrize(
+    ("driver", "nvcc", "major", "torch", "warning"),
+    [
+        ("580.65.06", "12.8", "", "=venv/torch", None),
+        ("535.183.01", "12.8", "", "/cuda12/torch", None),
+        ("580.65.06", "12.9", "12", "/cuda12/torch", None),
+        ("535.183.01", "12.4", "", "=venv/torch", "CUDA 13 needs NVIDIA's driver 580 or later, and with 535"),
+        ("535.183.01", "", "", "=venv/torch", "how to build with CUDA 12"),
+        ("470.82.01", "12.8", "", "/cuda12/torch", "CUDA 12 needs NVIDIA's driver 525 or later"),
+    ],
+)
+def test_an_old_driver_gets_cuda_12_or_a_warning(tmp_path, driver, nvcc, major, torch, warning):
+    result = choose_cuda(tmp_path, "8.0", driver, nvcc, major)
+    assert any(option.endswith(torch) for option in result.stdout.splitlines())
+    assert warning in result.stderr if warning else "warning" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "major", "message"),
+    [("13.0", "12", "needs nvcc 12.8 or 12.9"), ("12.8", "11", "set it to 12 or 13")],
+)
+def test_a_cuda_that_cannot_be_had_is_refused(tmp_path, nvcc, major, message):
+    result = choose_cuda(tmp_path, "", "", nvcc, major, check=False)
+    assert result.returncode == 1
+    assert message in result.stderr
+
+
+def test_the_architectures_can_be_chosen(tmp_path):
+    result = choose_cuda(tmp_path, "9.0", "580.65.06", architectures="80;89")
+    assert "-DCMAKE_CUDA_ARCHITECTURES=80;89" in result.stdout.splitlines()
 
 
 def test_a_package_that_apt_lacks_does_not_stop_the_others(tmp_path):
