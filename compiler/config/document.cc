@@ -1,7 +1,6 @@
 #include "compiler/config/document.h"
 
 #include <fmt/core.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
 #include <map>
@@ -11,6 +10,7 @@
 #include "compiler/config/limits.h"
 #include "compiler/config/syntax.h"
 #include "compiler/config/text.h"
+#include "compiler/config/toml_library.h"
 
 namespace mplan {
 namespace {

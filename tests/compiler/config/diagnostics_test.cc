@@ -31,6 +31,7 @@ std::vector<Case> ValueCases() {
       {"syntax", "2:7", "[train", "expected ']'"},
       {"syntax", "2:6", "train: 3", "`key = value`"},
       {"syntax", "2:1", "; note", "`#`"},
+      {"syntax", "2:13", "train.seed =\u00e9", "not a TOML value"},
       {"syntax", "2:19",
        "train.precision = \x93"
        "bf16\x94",
