@@ -8,6 +8,7 @@
 #include "compiler/config/text.h"
 #include "compiler/import/files.h"
 #include "schema/error.h"
+#include "schema/json_integer.h"
 #include "schema/json_nesting.h"
 
 namespace mplan::importer {
@@ -37,11 +38,12 @@ std::string EndTokenText(const fs::path& file) {
 int64_t EndInJson(const fs::path& file) {
   const json tokenizer = ReadJson(file);
   const std::string text = EndTokenText(file);
-  if (!tokenizer.contains("model") || !tokenizer.at("model").is_object()) return tokenizer.at(text);
+  if (!tokenizer.contains("model") || !tokenizer.at("model").is_object())
+    return TokenIdOf(tokenizer.at(text), text);
   for (const json& token : tokenizer.value("added_tokens", json::array())) {
-    if (token.at("content") == text) return token.at("id");
+    if (token.at("content") == text) return TokenIdOf(token.at("id"), text);
   }
-  return tokenizer.at("model").at("vocab").at(text);
+  return TokenIdOf(tokenizer.at("model").at("vocab").at(text), text);
 }
 
 const UnknownField* FindField(const UnknownFieldSet& fields, int number, UnknownField::Type type) {

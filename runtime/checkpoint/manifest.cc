@@ -1,8 +1,10 @@
 #include "runtime/checkpoint/manifest.h"
 
 #include <charconv>
+#include <limits>
 
 #include "runtime/checkpoint/safetensors.h"
+#include "schema/json_integer.h"
 #include "schema/json_nesting.h"
 #include "schema/units.h"
 
@@ -45,20 +47,40 @@ json ToJson(const Position& position) {
   return object;
 }
 
+// Its message is the middle of a Damage's.
+struct Malformed : Error {
+  using Error::Error;
+};
+
+// At most 2^60, so that sums of counts cannot overflow.
+template <typename Count = int64_t, typename Key>
+Count CountAt(const json& parent, const Key& key) {
+  constexpr int64_t kMost = std::min<int64_t>(std::numeric_limits<Count>::max(), int64_t{1} << 60);
+  const json& value = parent.at(key);
+  if (!IsCount(value, kMost)) throw Malformed("{} is no count", value.is_number() ? value.dump() : "a value");
+  return value.get<Count>();
+}
+
+// Overflows in a row take it below zero.
+int32_t ToCredit(const json& value) {
+  if (value.is_number_integer() && value > INT32_MIN && value <= INT32_MAX) return value;
+  throw Malformed("its `overflow_credit` is out of range");
+}
+
 Position ToPosition(const json& object) {
-  Position position{.step = object.at("step"),
-                    .consumed_samples = object.at("consumed_samples"),
-                    .planned_samples = object.at("planned_samples"),
-                    .validation_samples = object.at("validation_samples"),
+  Position position{.step = CountAt(object, "step"),
+                    .consumed_samples = CountAt(object, "consumed_samples"),
+                    .planned_samples = CountAt(object, "planned_samples"),
+                    .validation_samples = CountAt(object, "validation_samples"),
                     .owes_validation = object.at("owes_validation"),
-                    .updates = object.at("updates"),
-                    .trained_samples = object.at("trained_samples"),
+                    .updates = CountAt(object, "updates"),
+                    .trained_samples = CountAt(object, "trained_samples"),
                     .fp8_levels = object.value("fp8_levels", std::vector<float>{}),
                     .last_sample = object.at("last_sample")};
   if (const auto scale = object.find("loss_scale"); scale != object.end()) {
     position.loss_scale = {.scale = scale->at("scale"),
-                           .clean_streak = scale->at("clean_streak"),
-                           .overflow_credit = scale->at("overflow_credit")};
+                           .clean_streak = CountAt<int32_t>(*scale, "clean_streak"),
+                           .overflow_credit = ToCredit(scale->at("overflow_credit"))};
   }
   return position;
 }
@@ -105,13 +127,16 @@ Manifest Decode(const json& object) {
                     .write_seconds = object.at("write_seconds")};
   std::ignore = manifest.config.at("model");
   for (const json& shard : object.at("shards"))
-    manifest.shards.push_back({.bytes = shard.at("bytes"), .header_checksum = shard.at("header_checksum")});
+    manifest.shards.push_back(
+        {.bytes = CountAt(shard, "bytes"), .header_checksum = shard.at("header_checksum")});
   for (const json& parameter : object.at("parameters")) {
     const std::string name = parameter.at("name");
-    manifest.shapes[name] = {.rows = parameter.at("rows"), .cols = parameter.at("cols")};
+    manifest.shapes[name] = {.rows = CountAt(parameter, "rows"), .cols = CountAt(parameter, "cols")};
     std::vector<Manifest::Part>& parts = manifest.parts[name];
-    for (const json& part : parameter.at("parts"))
-      parts.push_back({.shard = part.at(0), .box = {part.at(1), part.at(2), part.at(3), part.at(4)}});
+    for (const json& part : parameter.at("parts")) {
+      parts.push_back({.shard = CountAt<int>(part, 0),
+                       .box = {CountAt(part, 1), CountAt(part, 2), CountAt(part, 3), CountAt(part, 4)}});
+    }
   }
   return manifest;
 }
@@ -161,7 +186,7 @@ Manifest ReadManifest(const std::filesystem::path& checkpoint) {
     throw Damage(path, "it does not match its checksum");
   try {
     const json object = json::parse(text);
-    if (const int64_t version = object.at("version"); version > kCheckpointVersion) {
+    if (const int64_t version = CountAt(object, "version"); version > kCheckpointVersion) {
       throw Error("{} has format version {}, and this release reads up to {}; use the release that wrote it",
                   checkpoint.string(), version, kCheckpointVersion);
     }
@@ -169,6 +194,8 @@ Manifest ReadManifest(const std::filesystem::path& checkpoint) {
     CheckParts(manifest, path);
     return manifest;
   } catch (const json::exception& error) {
+    throw Damage(path, error.what());
+  } catch (const Malformed& error) {
     throw Damage(path, error.what());
   }
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/checkpoint/floats.h"
+#include "schema/json_integer.h"
 #include "schema/json_nesting.h"
 #include "schema/tensor.h"
 #include "schema/units.h"
@@ -32,11 +33,9 @@ int64_t BytesOf(const TensorEntry& tensor, pb::DType dtype) {
   return bytes;
 }
 
-// The library would convert a fraction, or a number out of range, without a word.
 bool AreCounts(const nlohmann::json& list) {
-  return list.is_array() && std::ranges::all_of(list, [](const nlohmann::json& number) {
-           return number.is_number_unsigned() && std::in_range<int64_t>(number.get<uint64_t>());
-         });
+  return list.is_array() &&
+         std::ranges::all_of(list, [](const nlohmann::json& item) { return IsCount(item); });
 }
 
 }  // namespace

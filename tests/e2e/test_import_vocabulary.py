@@ -42,6 +42,8 @@ def test_the_end_token_is_read_from_the_tokenizer(tmp_path):
     tokenizer.train(str(ROOT / "LICENSE"), vocab_size=400, show_progress=False, special_tokens=special)
     tokenizer.save_model(str(tmp_path))
     assert end_token("--vocab-file vocab.json --merge-file merges.txt") == 1
+    (tmp_path / "odd.json").write_text('{"a": 0, "<|endoftext|>": 1e300}')
+    assert end_token("--vocab-file odd.json --merge-file merges.txt") == 50256
     assert end_token("--vocab-file elsewhere.json --merge-file merges.txt") == 50256
 
     tokenizer.add_special_tokens(["<end>"])

@@ -384,6 +384,7 @@ REFUSED = {
     "needs `ab`": {"model.merges": ["a b"]},
     "not a pair": {"model.merges": ["a b c"]},
     "`a` in the vocabulary": {"model.vocab.a": -1},
+    "`<|endoftext|>` in the vocabulary": {"added_tokens.0.id": 1e300},
     "wrong type": {"model.merges": 3},
     "`MergedWithNext`": with_split("a", "MergedWithNext"),
     "empty string": with_split("a*"),

@@ -14,6 +14,7 @@ namespace {
 using nlohmann::json;
 
 constexpr int64_t kMostRepeats = 1 << 12;  // Of layers or experts.
+constexpr int64_t kMostExperts = 1 << 18;  // In all layers.
 constexpr int64_t kLargestSize = 1 << 24;
 
 // An object's fields, with errors that name them. Null counts as left out.
@@ -115,9 +116,10 @@ void RefuseWindow(const Fields& config, Family family, const json& model) {
       window, length);
 }
 
-json ReadExperts(const Fields& config) {
+json ReadExperts(const Fields& config, int64_t layers) {
   config.RequireDefault("router_jitter_noise", 0);
-  const int64_t experts = config.Count("num_local_experts", config.Get("num_experts", 8), kMostRepeats);
+  const int64_t experts = config.Count("num_local_experts", config.Get("num_experts", 8),
+                                       std::min(kMostRepeats, kMostExperts / layers));
   return {{"experts", experts},
           {"top_k", config.Count("num_experts_per_tok", 2, experts)},
           {"every", 1},
@@ -180,7 +182,7 @@ json ReadLlamaLike(const Fields& config, Family family) {
                 {"attention_dropout", config.Number("attention_dropout", 0)}};
   ReadRope(config, family, model);
   RefuseWindow(config, family, model);
-  if (family == Family::kMixtral) model["moe"] = ReadExperts(config);
+  if (family == Family::kMixtral) model["moe"] = ReadExperts(config, model.at("layers"));
   return model;
 }
 

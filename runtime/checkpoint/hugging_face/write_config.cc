@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/checkpoint/hugging_face/json_file.h"
 #include "runtime/checkpoint/hugging_face/read_config.h"
 #include "schema/error.h"
 
@@ -122,7 +123,11 @@ std::vector<Family> Candidates(const json& model) {
 
 json WriteConfig(const json& model, std::optional<Family> preferred) {
   std::vector<Attempt> attempts;
-  for (const Family family : Candidates(model)) attempts.push_back(Try(model, family));
+  try {
+    for (const Family family : Candidates(model)) attempts.push_back(Try(model, family));
+  } catch (const json::exception& error) {
+    throw Error("the checkpoint's [model] table cannot be read: {}", CauseOf(error));
+  }
   for (const Attempt& attempt : attempts) {
     if (attempt.family == preferred && attempt.differences.empty() && !attempt.adds_biases)
       return attempt.config;

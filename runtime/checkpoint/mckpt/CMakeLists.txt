@@ -1,4 +1,7 @@
+mplan_library(mckpt_tokenizers
+  SOURCES sentencepiece_json.cc tokenizer_files.cc tokenizer_json.cc
+  PUBLIC mrun_hugging_face)
+
 mplan_program(mckpt
-  SOURCES export.cc import.cc inspect.cc main.cc model_toml.cc origin.cc sentencepiece_json.cc staged_folder.cc
-          tokenizer_files.cc tokenizer_json.cc transfer.cc
-  PRIVATE mrun_hugging_face CLI11::CLI11)
+  SOURCES export.cc import.cc inspect.cc main.cc model_toml.cc origin.cc staged_folder.cc transfer.cc
+  PRIVATE mckpt_tokenizers CLI11::CLI11)

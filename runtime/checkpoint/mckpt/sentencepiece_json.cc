@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <tuple>
 #include <unordered_map>
 #include <vector>
@@ -25,6 +26,7 @@ constexpr int kCharacterMap = 2, kDummyPrefix = 3, kRemoveExtraSpaces = 4;
 constexpr uint64_t kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4;
 constexpr uint64_t kUnigram = 1, kBpe = 2;
 
+constexpr size_t kLongestPiece = 2048;  // The trainer allows 512 characters.
 constexpr const char* kSpace = "\u2581";
 
 [[noreturn]] void RefuseFormat() {
@@ -82,6 +84,8 @@ std::vector<Piece> ReadPieces(const Message& model) {
     pieces.push_back({.text = piece.String(kText),
                       .score = std::bit_cast<float>(static_cast<uint32_t>(piece.Number(kScore, 0))),
                       .type = piece.Number(kType, kNormal)});
+    const auto& [text, score, type] = pieces.back();
+    if (std::isnan(score) || (type == kNormal && text.size() > kLongestPiece)) RefuseFormat();
   }
   return pieces;
 }

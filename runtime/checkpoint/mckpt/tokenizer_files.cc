@@ -9,6 +9,7 @@
 #include "runtime/checkpoint/mckpt/sentencepiece_json.h"
 #include "runtime/checkpoint/mckpt/tokenizer_json.h"
 #include "runtime/data/end_token.h"
+#include "schema/json_integer.h"
 
 namespace mplan {
 namespace {
@@ -59,15 +60,15 @@ void AddGpt2Tokens(Found& found) {
   }
   const json& vocab = found.description.at("model").at("vocab");
   std::map<int64_t, json> by_id;
-  for (const auto& [text, id] : found.added_tokens.items())
-    by_id[id] = AddedToken(id, text, /*special=*/false);
-  if (vocab.contains(kEndOfText))
-    by_id[vocab.at(kEndOfText)] = AddedToken(vocab.at(kEndOfText), kEndOfText, /*special=*/true);
+  const auto add = [&by_id](const json& stated, const std::string& text, bool special) -> json& {
+    const int32_t id = TokenIdOf(stated, text);
+    return by_id[id] = AddedToken(id, text, special);
+  };
+  for (const auto& [text, id] : found.added_tokens.items()) add(id, text, /*special=*/false);
+  if (vocab.contains(kEndOfText)) add(vocab.at(kEndOfText), kEndOfText, /*special=*/true);
   const json decoder = found.settings.value("added_tokens_decoder", json::object());
-  for (const auto& [digits, token] : decoder.items()) {
-    const int64_t id = json::parse(digits);
-    (by_id[id] = AddedToken(id, TextOf(token), /*special=*/false)).update(token);
-  }
+  for (const auto& [digits, token] : decoder.items())
+    add(json::parse(digits), TextOf(token), /*special=*/false).update(token);
   for (const auto& [id, token] : by_id) found.description["added_tokens"].push_back(token);
 }
 
@@ -116,21 +117,20 @@ Found Find(const std::string& name) {
 
 Tokens TokensOf(const Found& found) {
   Tokens tokens;
+  const auto add = [&tokens](const json& id, const std::string& text) { tokens[TokenIdOf(id, text)] = text; };
   const json& vocab = found.description.at("model").at("vocab");
   for (const auto& [key, value] : vocab.items()) {
     if (vocab.is_array()) {
       tokens.emplace(std::ssize(tokens), value.at(0));
     } else {
-      if (!value.is_number_integer())
-        throw Error("the id of `{}` is {}, and no whole number", key, value.dump());
-      tokens[value] = key;
+      add(value, key);
     }
   }
-  for (const auto& [text, id] : found.added_tokens.items()) tokens[id] = text;
+  for (const auto& [text, id] : found.added_tokens.items()) add(id, text);
   const json decoder = found.settings.value("added_tokens_decoder", json::object());
-  for (const auto& [id, token] : decoder.items()) tokens[json::parse(id)] = TextOf(token);
+  for (const auto& [id, token] : decoder.items()) add(json::parse(id), TextOf(token));
   for (const json& token : found.description.value("added_tokens", json::array()))
-    tokens[token.at("id")] = TextOf(token);
+    add(token.at("id"), TextOf(token));
   if (tokens.empty()) throw Error("its vocabulary is empty");
   return tokens;
 }

@@ -5,15 +5,18 @@ pkg_check_modules(MDATA_LIBRARIES REQUIRED IMPORTED_TARGET libpcre2-8 libutf8pro
 find_path(MPLAN_SENTENCEPIECE_INCLUDE sentencepiece_processor.h REQUIRED)
 find_library(MPLAN_SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
 
-mplan_program(mdata
-  SOURCES documents.cc encoder_pool.cc inspect.cc interrupt_cleanup.cc line_reader.cc main.cc progress_bar.cc
-          samples.cc text_source.cc tokenize.cc tokenizer_files.cc zstd_stream.cc
+mplan_library(mdata_readers
+  SOURCES documents.cc line_reader.cc text_source.cc tokenizer_files.cc zstd_stream.cc
           tokenizers/added_tokens.cc tokenizers/bpe.cc tokenizers/byte_level.cc tokenizers/bytes.cc
           tokenizers/regex.cc tokenizers/regex_dialect.cc tokenizers/sentencepiece.cc tokenizers/tokenizer_json.cc
           tokenizers/unicode.cc tokenizers/unicode_versions.cc
-  PRIVATE mrun_data mrun_hugging_face CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads ZLIB::ZLIB
-          PkgConfig::MDATA_LIBRARIES "${MPLAN_SENTENCEPIECE_LIBRARY}")
-target_include_directories(mdata SYSTEM PRIVATE "${MPLAN_SENTENCEPIECE_INCLUDE}")
+  PUBLIC mrun_data mrun_hugging_face ZLIB::ZLIB PkgConfig::MDATA_LIBRARIES
+  PRIVATE "${MPLAN_SENTENCEPIECE_LIBRARY}")
+target_include_directories(mdata_readers SYSTEM PRIVATE "${MPLAN_SENTENCEPIECE_INCLUDE}")
+
+mplan_program(mdata
+  SOURCES encoder_pool.cc inspect.cc interrupt_cleanup.cc main.cc progress_bar.cc samples.cc tokenize.cc
+  PRIVATE mdata_readers CLI11::CLI11 Threads::Threads)
 pkg_search_module(SENTENCEPIECE QUIET sentencepiece)
 set_source_files_properties(main.cc PROPERTIES
   COMPILE_DEFINITIONS "MPLAN_SENTENCEPIECE_VERSION=\"$<IF:$<BOOL:${SENTENCEPIECE_VERSION}>,${SENTENCEPIECE_VERSION},unknown>\"")
@@ -22,7 +25,11 @@ set_source_files_properties(main.cc PROPERTIES
 # linked in and hidden.
 get_filename_component(protobuf_folder "${Protobuf_LIBRARY}" DIRECTORY)
 if(EXISTS "${protobuf_folder}/libprotobuf.a")
-  target_link_options(mdata PRIVATE
-    "LINKER:--as-needed,--exclude-libs,ALL"
+  set(hidden ALL)
+  if(MPLAN_SANITIZE)  # Its allocator is an archive too, and must stay visible.
+    set(hidden libprotobuf.a:libmplan_proto.a:libmplan_schema.a:libmrun_data.a:libmckpt_tokenizers.a)
+  endif()
+  target_link_options(mdata_readers INTERFACE
+    "LINKER:--as-needed,--exclude-libs,${hidden}"
     "LINKER:--whole-archive,${protobuf_folder}/libprotobuf.a,--no-whole-archive")
 endif()

@@ -14,6 +14,7 @@
 #include "runtime/data/mdata/tokenizers/tokenizer_json.h"
 #include "runtime/data/mdata/tokenizers/unicode.h"
 #include "schema/error.h"
+#include "schema/json_integer.h"
 
 namespace mplan {
 namespace {
@@ -81,9 +82,10 @@ json ReadMergesTxt(const Path& path) {
 
 json Gpt2AddedTokens(const Settings& settings, const json& vocab) {
   std::map<int64_t, json> by_id;
-  for (const auto& [text, id] : settings.added_tokens.items()) by_id[id.get<int64_t>()] = AsTokenObject(text);
+  for (const auto& [text, id] : settings.added_tokens.items())
+    by_id[TokenIdOf(id, text)] = AsTokenObject(text);
   const json decoder = settings.tokenizer_config.value("added_tokens_decoder", json::object());
-  for (const auto& [id, token] : decoder.items()) by_id[json::parse(id).get<int64_t>()] = token;
+  for (const auto& [id, token] : decoder.items()) by_id[TokenIdOf(json::parse(id), id)] = token;
 
   json special = json::array({"<|endoftext|>"});
   for (const json* file : {&settings.tokenizer_config, &settings.special_tokens_map}) {

@@ -94,6 +94,24 @@ TEST_F(Stored, ALaterVersionIsRefusedButNotCalledDamaged) {
   EXPECT_THAT(refusal, testing::Not(HasSubstr("damaged")));
 }
 
+TEST_F(Stored, ANumberThatIsNoCountIsDamage) {
+  const std::string whole = ReadWholeFile(folder_ / "manifest.json");
+  for (const char* number : {"1e300", "-1", "0.5", "18446744073709551615"}) {
+    std::string rest = whole.substr(whole.find('\n') + 1);
+    constexpr std::string_view kStep = "\"step\":";
+    rest.replace(rest.find(kStep) + kStep.size(), 1, number);
+    WriteFile(folder_ / "manifest.json", fmt::format("{{\"checksum\": \"{}\",\n{}", Checksum(rest), rest));
+    EXPECT_THAT(Refusal([this] { Read(kWhole); }), testing::ContainsRegex("is damaged: .* is no count"));
+  }
+}
+
+TEST_F(Stored, ALossScaleMayBeInDebt) {
+  manifest_.position.loss_scale = {.overflow_credit = -3};
+  std::filesystem::remove(folder_ / "manifest.json");
+  WriteManifest(manifest_, kParts.size(), folder_.path());
+  EXPECT_EQ(ReadManifest(folder_.path()).position.loss_scale.value().overflow_credit, -3);
+}
+
 TEST_F(Stored, ANegativeShapeIsRefused) {
   manifest_.shapes["w"] = {.rows = INT64_MIN, .cols = -1};
   EXPECT_THAT(Refusal([this] { WriteManifest(manifest_, 3, folder_.path()); }),

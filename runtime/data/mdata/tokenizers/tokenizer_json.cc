@@ -7,6 +7,7 @@
 #include "runtime/data/mdata/tokenizers/byte_level.h"
 #include "runtime/data/mdata/tokenizers/regex_dialect.h"
 #include "schema/error.h"
+#include "schema/json_integer.h"
 
 namespace mplan {
 namespace {
@@ -114,12 +115,8 @@ Vocabulary ReadVocabulary(const json& tokens) {
   if (!tokens.is_object() || tokens.empty())
     throw Error("the vocabulary must be an object of tokens and ids");
   Vocabulary vocabulary(tokens.size());
-  for (const auto& [token, id] : tokens.get_ref<const json::object_t&>()) {
-    if (!id.is_number_integer() || id.get<int64_t>() < 0 || id.get<int64_t>() >= INT32_MAX) {
-      throw Error("`{}` in the vocabulary needs a whole number from 0 to {} as its id", token, INT32_MAX - 1);
-    }
-    vocabulary.emplace(token, id.get<int32_t>());
-  }
+  for (const auto& [token, id] : tokens.get_ref<const json::object_t&>())
+    vocabulary.emplace(token, TokenIdOf(id, token));
   return vocabulary;
 }
 
@@ -194,7 +191,7 @@ void ReadAddedTokens(const json& list, ByteLevelPipeline& pipeline, Vocabulary& 
     }
     // Hugging Face numbers new tokens in order, whatever ids the file states.
     const int32_t id = vocabulary.try_emplace(text, static_cast<int32_t>(vocabulary.size())).first->second;
-    if (const auto stated = Get<int64_t>(entry, "id", id); stated != id) {
+    if (const int32_t stated = TokenIdOf(Get<json>(entry, "id", id), text); stated != id) {
       throw Error("the added token `{}` states the id {}, but its place gives it {}", text, stated, id);
     }
     const AddedToken token{
