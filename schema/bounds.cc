@@ -1,6 +1,7 @@
 #include "schema/bounds.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "schema/error.h"
@@ -10,6 +11,7 @@
 #include "schema/schedule.h"
 #include "schema/shape_bounds.h"
 #include "schema/tap_bounds.h"
+#include "schema/total_bounds.h"
 #include "schema/workspace.h"
 
 namespace mplan {
@@ -34,9 +36,20 @@ bool Below(uint64_t index, int size) { return index < static_cast<uint64_t>(size
 // Sizes are compared as doubles, which are exact below kMaxBytes and cannot wrap above it.
 double Real(uint64_t value) { return static_cast<double>(value); }
 
+// Readers take every count as signed, and no real is meant to be infinite.
+bool IsOrdinaryNumber(const Message& message, const FieldDescriptor* field, int index) {
+  const google::protobuf::Reflection& get = *message.GetReflection();
+  const bool many = field->is_repeated();
+  if (field->type() == FieldDescriptor::TYPE_UINT64)
+    return (many ? get.GetRepeatedUInt64(message, field, index) : get.GetUInt64(message, field)) <= INT64_MAX;
+  if (field->type() == FieldDescriptor::TYPE_DOUBLE)
+    return std::isfinite(many ? get.GetRepeatedDouble(message, field, index) : get.GetDouble(message, field));
+  return true;
+}
+
 // A field or enum value from a later release would otherwise be ignored, and change the maths.
 // `owner` is the innermost message around this one that has a name.
-void CheckKnown(const Message& message, const Message* owner) {
+void CheckFields(const Message& message, const Message* owner) {
   const google::protobuf::Reflection* reflection = message.GetReflection();
   std::vector<const FieldDescriptor*> fields;
   reflection->ListFields(message, &fields);
@@ -49,15 +62,16 @@ void CheckKnown(const Message& message, const Message* owner) {
   if (const auto& unknown = reflection->GetUnknownFields(message); !unknown.empty())
     refuse(fmt::format("field {} of {}", unknown.field(0).number(), message.GetDescriptor()->name()));
   for (const FieldDescriptor* field : fields) {
-    if (field->message_type() == nullptr && field->enum_type() == nullptr) continue;
     const bool many = field->is_repeated();
     for (int i = 0; i < (many ? reflection->FieldSize(message, field) : 1); ++i) {
       if (field->message_type() != nullptr) {
-        CheckKnown(
+        CheckFields(
             many ? reflection->GetRepeatedMessage(message, field, i) : reflection->GetMessage(message, field),
             owner);
         continue;
       }
+      Require(IsOrdinaryNumber(message, field, i), "its `{}` is out of range", field->full_name());
+      if (field->enum_type() == nullptr) continue;
       const int value = many ? reflection->GetRepeatedEnumValue(message, field, i)
                              : reflection->GetEnumValue(message, field);
       if (field->enum_type()->FindValueByNumber(value) == nullptr)
@@ -254,7 +268,7 @@ void CheckSchedule(const pb::Program& program, const pb::Schedule& schedule) {
 
 void CheckSchedules(const pb::Program& program, const Schedules& schedules, const std::set<int>& counts) {
   for (const pb::Schedule& schedule : schedules) CheckSchedule(program, schedule);
-  for (const int count : counts) CallsFor(schedules, count);
+  for (const int count : counts) ScheduleFor(schedules, count);
 }
 
 void CheckTraining(const pb::Plan& plan) {
@@ -277,9 +291,10 @@ void CheckTraining(const pb::Plan& plan) {
 }  // namespace
 
 void CheckBounds(const pb::Plan& plan) {
-  CheckKnown(plan, &plan);
+  CheckFields(plan, &plan);
   CheckPlacement(plan);
   CheckTraining(plan);
+  CheckTotalBounds(plan);
   Require(plan.checkpointing().dir().empty() || plan.checkpointing().interval() > 0,
           "it has no save interval");
   for (const pb::Program& program : plan.programs()) {

@@ -43,10 +43,16 @@ std::set<pb::Axis> CommunicationAxes(const pb::Program& program) {
   return axes;
 }
 
-std::optional<std::vector<Call>> Expand(const pb::Schedule& schedule, int micro_batches) {
+bool Serves(const pb::Schedule& schedule, int micro_batches) {
   const int64_t extra = micro_batches - int64_t{schedule.base_micro_batches()};
   const int64_t stride = schedule.body_micro_batches();
-  if (extra < 0 || (stride == 0 ? extra : extra % stride) != 0) return std::nullopt;
+  return extra >= 0 && (stride == 0 ? extra : extra % stride) == 0;
+}
+
+std::optional<std::vector<Call>> Expand(const pb::Schedule& schedule, int micro_batches) {
+  if (!Serves(schedule, micro_batches)) return std::nullopt;
+  const int64_t extra = micro_batches - int64_t{schedule.base_micro_batches()};
+  const int64_t stride = schedule.body_micro_batches();
 
   std::vector<Call> calls;
   calls.reserve(schedule.warm_up_size() + (extra > 0 ? extra / stride : 0) * schedule.body_size() +
@@ -65,11 +71,15 @@ std::optional<std::vector<Call>> Expand(const pb::Schedule& schedule, int micro_
   return calls;
 }
 
-std::vector<Call> CallsFor(const Schedules& schedules, int micro_batches) {
+const pb::Schedule& ScheduleFor(const Schedules& schedules, int micro_batches) {
   for (const pb::Schedule& schedule : schedules) {
-    if (auto calls = Expand(schedule, micro_batches)) return *std::move(calls);
+    if (Serves(schedule, micro_batches)) return schedule;
   }
   throw Error("the plan has no schedule for {} micro-batches", micro_batches);
+}
+
+std::vector<Call> CallsFor(const Schedules& schedules, int micro_batches) {
+  return Expand(ScheduleFor(schedules, micro_batches), micro_batches).value();
 }
 
 int MicroBatches(const pb::Plan& plan, int64_t samples) {

@@ -66,10 +66,13 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
+bool Serves(const pb::Schedule& schedule, int micro_batches);
+
 // A schedule's calls for that many micro-batches, if it serves the count.
 std::optional<std::vector<Call>> Expand(const pb::Schedule& schedule, int micro_batches);
 
-// The calls of the first schedule that serves the count.
+// The first that serves the count, and its calls.
+const pb::Schedule& ScheduleFor(const Schedules& schedules, int micro_batches);
 std::vector<Call> CallsFor(const Schedules& schedules, int micro_batches);
 
 // How many micro-batches each replica runs in a step of `samples`.

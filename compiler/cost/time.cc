@@ -1,10 +1,24 @@
 #include "compiler/cost/time.h"
 
+#include <utility>
+
+#include "schema/error.h"
 #include "schema/rank.h"
 #include "schema/tensor.h"
 
 namespace mplan {
 namespace {
+
+// The simulation, and every report of it, takes a program's index as its place in the pipeline.
+void RequireProgramPerStage(const pb::Plan& plan) {
+  const int stages = GroupSize(plan, pb::PIPELINE);
+  bool is_so = plan.programs_size() == stages;
+  if (const pb::GroupFamily* pipelines = FindFamily(plan, pb::PIPELINE)) {
+    for (int place = 0; place < stages; ++place)
+      is_so &= std::cmp_equal(plan.placement().programs(static_cast<int>(pipelines->ranks(place))), place);
+  }
+  if (!is_so) throw Error("plan `{}` does not have one program for each pipeline rank", plan.name());
+}
 
 // A step grows evenly with its micro-batches, so a ramp-up needs only its first size simulated.
 double RunSeconds(const pb::Plan& plan, const Hardware& hardware, const StepTime& full) {
@@ -23,6 +37,7 @@ double RunSeconds(const pb::Plan& plan, const Hardware& hardware, const StepTime
 }  // namespace
 
 StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_batches) {
+  RequireProgramPerStage(plan);
   BlockTimer timer(plan, hardware);
   std::vector<RankWork> ranks;
   for (int rank = 0; rank < plan.programs_size(); ++rank) {

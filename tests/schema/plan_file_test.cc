@@ -135,7 +135,7 @@ TEST_F(Damaged, Ranks) {
 TEST_F(Damaged, Memory) {
   BufferNamed(program(), "rope_table").set_offset(program().arena_bytes());
   Expect("buffer `rope_table` is empty, misaligned or outside the arena");
-  BufferNamed(program(), "rope_table").set_bytes(std::numeric_limits<uint64_t>::max());
+  BufferNamed(program(), "rope_table").set_bytes(INT64_MAX);
   Expect("buffer `rope_table` is empty, misaligned or outside the arena");
   program().set_slots(kHuge);
   program().set_slot_bytes(0);
@@ -146,6 +146,27 @@ TEST_F(Damaged, Memory) {
   Expect("tensor 1 does not lie inside buffer `state`");
   program().mutable_tensors(static_cast<int>(program().loss_total()))->set_offset(1);
   Expect("is misaligned in buffer `totals`");
+}
+
+TEST_F(Damaged, Totals) {
+  plan().set_reserve_bytes(INT64_MAX);
+  Expect("bytes in reserve, which is out of range");
+  plan().mutable_training()->mutable_phases(0)->set_steps(INT64_MAX);
+  Expect("tokens to train on");
+  plan().add_parameters()->set_rows(INT64_MAX);
+  plan().mutable_parameters()->rbegin()->set_cols(2);
+  Expect("parameters, which is out of range");
+  plan().mutable_placement()->set_timeout_seconds(1e30);
+  Expect("seconds as its timeout");
+  plan().mutable_logging()->set_interval(UINT64_MAX);
+  Expect("its `mplan.pb.Logging.interval` is out of range");
+  plan().mutable_optimizer()->set_clip(std::numeric_limits<double>::quiet_NaN());
+  Expect("its `mplan.pb.Optimizer.clip` is out of range");
+}
+
+TEST_F(Damaged, ASpareProgramIsNotTimed) {
+  *plan().add_programs() = plan().programs(0);
+  EXPECT_THAT([this] { Predict(plan()); }, testing::ThrowsMessage<Error>(HasSubstr("one program for each")));
 }
 
 TEST_F(Damaged, Buckets) {
@@ -219,7 +240,7 @@ void ForEachNumber(Message& message, uint64_t value, const std::function<void(co
 
 TEST_F(Damaged, AnyNumberIsRefusedOrCanBeReportedOn) {
   int refused = 0;
-  for (const uint64_t value : {uint64_t{0}, uint64_t{3}, std::numeric_limits<uint64_t>::max()}) {
+  for (const uint64_t value : {uint64_t{0}, uint64_t{3}, uint64_t{INT64_MAX}}) {
     ForEachNumber(plan(), value, [&](const std::string& field) {
       if (!Refusal(EncodePlan(plan())).empty()) {
         ++refused;
