@@ -12,6 +12,7 @@
 #include "compiler/fit.h"
 #include "compiler/ir/print.h"
 #include "compiler/report/report.h"
+#include "compiler/too_large.h"
 #include "compiler/verify/verify.h"
 #include "schema/error.h"
 #include "schema/plan_file.h"
@@ -29,8 +30,15 @@ std::optional<Config> LoadAloud(const ConfigSource& source) {
   return config;
 }
 
-pb::Plan CompileVerified(const Config& config) {
-  pb::Plan plan = Compile(config);
+std::optional<pb::Plan> CompileVerified(const Config& config, Diagnostics& diagnostics) {
+  pb::Plan plan;
+  try {
+    plan = Compile(config);
+  } catch (const TooLarge& error) {
+    diagnostics.push_back(
+        {.location = Locate(config.origins, ""), .code = "too-large", .message = error.what()});
+    return std::nullopt;
+  }
   try {
     Verify(plan);
   } catch (const Error& error) {
@@ -44,9 +52,9 @@ pb::Plan CompileVerified(const Config& config) {
 std::optional<pb::Plan> CompileRunnable(const ConfigSource& source, Diagnostics& diagnostics) {
   const std::optional<Config> config = LoadConfig(source, diagnostics);
   if (!config) return std::nullopt;
-  pb::Plan plan = CompileVerified(*config);
-  if (Fits(plan)) return plan;
-  diagnostics.push_back(DoesNotFit(source, *config, plan));
+  std::optional<pb::Plan> plan = CompileVerified(*config, diagnostics);
+  if (!plan || Fits(*plan)) return plan;
+  diagnostics.push_back(DoesNotFit(source, *config, *plan));
   return std::nullopt;
 }
 
@@ -62,7 +70,10 @@ std::optional<pb::Plan> LoadOrCompile(const ConfigSource& source) {
     return LoadPlan(source.name).plan;
   }
   const std::optional<Config> config = LoadAloud(source);
-  return config ? std::optional(CompileVerified(*config)) : std::nullopt;
+  Diagnostics diagnostics;
+  std::optional<pb::Plan> plan = config ? CompileVerified(*config, diagnostics) : std::nullopt;
+  PrintDiagnostics(diagnostics);
+  return plan;
 }
 
 }  // namespace

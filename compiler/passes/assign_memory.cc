@@ -5,7 +5,7 @@
 
 #include "compiler/passes/packing.h"
 #include "compiler/passes/passes.h"
-#include "schema/error.h"
+#include "compiler/too_large.h"
 #include "schema/operands.h"
 #include "schema/units.h"
 
@@ -18,7 +18,7 @@ constexpr double kMaxArenaBytes = 0x1p52;
 constexpr double kMaxPackedBytes = 0x1p62;
 
 void RequireBelow(double limit, double bytes) {
-  if (bytes >= limit) throw Error("the run is too large to plan: one GPU would need over 4 PiB");
+  if (bytes >= limit) throw TooLarge("the run is too large to plan: one GPU would need over 4 PiB");
 }
 
 // Copies the tensors and buffers that a program uses out of the module's table.
