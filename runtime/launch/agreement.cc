@@ -1,11 +1,24 @@
 #include "runtime/launch/agreement.h"
 
 #include <algorithm>
+#include <charconv>
 #include <utility>
 
 #include "runtime/launch/stop_signals.h"
+#include "schema/error.h"
 
 namespace mplan {
+namespace {
+
+int64_t NumberIn(const Note& note, size_t field, int64_t most = INT64_MAX) {
+  const std::string text = note[field];
+  int64_t number = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, number).ptr == end && number >= 0 && number <= most) return number;
+  throw Error("a message between the ranks is garbled; give all ranks the same release of mrun");
+}
+
+}  // namespace
 
 std::string Agreement::FirstWord(Topic topic, const std::string& word) {
   if (!send_) return word;
@@ -40,13 +53,13 @@ std::optional<std::string> Agreement::Objection(int64_t piece) {
 void Agreement::Hear(const Note& note) {
   const std::scoped_lock lock(mutex_);
   if (note.kind == Note::Kind::kWord) {
-    answers_.at(std::stoul(note[0])) = note[1];
+    answers_.at(NumberIn(note, 0, kTopics - 1)) = note[1];
   } else if (note.kind == Note::Kind::kHold) {
     held_ = true;
     send_({.kind = Note::Kind::kHold, .fields = {std::to_string(begun_)}});
   } else if (note.kind == Note::Kind::kStop) {
     reason_ = note[0];
-    last_piece_ = std::stoll(note[1]);
+    last_piece_ = NumberIn(note, 1);
   }
   changed_.notify_all();
 }
@@ -65,8 +78,8 @@ std::optional<Note> Tally::Count(int rank, const Note& note) {
     reason_ = note[0];
     return Note{.kind = Note::Kind::kHold};
   }
-  if (note.kind == Note::Kind::kHold) {
-    latest_ = std::max<int64_t>(latest_, std::stoll(note[0]));
+  if (note.kind == Note::Kind::kHold && reason_) {
+    latest_ = std::max(latest_, NumberIn(note, 0));
     if (++held_ == world_)
       return Note{.kind = Note::Kind::kStop, .fields = {*reason_, std::to_string(latest_)}};
   }

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <set>
 
+#include "runtime/launch/agreement.h"
 #include "runtime/launch/host_list.h"
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/roster.h"
@@ -188,6 +189,14 @@ std::string Compare(std::string_view nodes, std::string_view gpus, bool shares =
   Findings findings;
   CompareKits(PlanFor(2, 2), Launcher::kSlurm, ranks, findings);
   return findings.Describe(0);
+}
+
+TEST(Agreement, AGarbledNoteIsNamed) {
+  for (const Note& note : {Note{.kind = Note::Kind::kWord, .fields = {"2", "word"}},
+                           Note{.kind = Note::Kind::kStop, .fields = {"why"}}}) {
+    EXPECT_THAT([&] { Agreement().Hear(note); }, ThrowsMessage<Error>(HasSubstr("same release")));
+  }
+  EXPECT_FALSE(Tally(1).Count(0, {.kind = Note::Kind::kHold, .fields = {"4"}}));
 }
 
 TEST(Roster, ComparesNodesAndGpus) {
