@@ -554,6 +554,13 @@ def test_a_wrong_connection_is_refused_with_what_to_change(site, port, changes, 
         site.rank(**settings | changes).begin()
 
 
+def test_the_authority_may_come_from_the_environment(site):
+    variables = {"SSL_CERT_FILE": site.server.certificate}
+    rank = site.rank(port=site.server.tls_port, tls=True, variables=variables)
+    rank.begin()
+    assert rank.errors == ""
+
+
 def test_a_tls_port_without_tls_gets_a_hint(site):
     rank = site.rank(port=site.server.tls_port)
     rank.begin()

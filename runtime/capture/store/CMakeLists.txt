@@ -1,7 +1,8 @@
 find_package(CURL 7.56 REQUIRED)  # For curl_mime.
 
 mplan_library(mrun_capture_store
-  SOURCES backlog.cc batch.cc connection.cc database.cc file_sink.cc folders.cc losses.cc spool.cc store.cc tables.cc
+  SOURCES backlog.cc batch.cc connection.cc database.cc file_sink.cc folders.cc losses.cc reply.cc spool.cc
+          store.cc tables.cc
   PUBLIC fmt::fmt
   PRIVATE mplan_shell_quote mrun_file CURL::libcurl nlohmann_json::nlohmann_json Threads::Threads)
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <cstdlib>
 #include <memory>
 #include <utility>
@@ -20,34 +19,8 @@ using Clock = std::chrono::steady_clock;
 constexpr int kHttpPort = 8123;
 constexpr int kHttpsPort = 8443;
 
-// ClickHouse's codes for what passes by itself.
-constexpr std::array kPassingCodes = {
-    57,   // TABLE_ALREADY_EXISTS, while another rank creates it
-    159,  // TIMEOUT_EXCEEDED
-    202,  // TOO_MANY_SIMULTANEOUS_QUERIES
-    209,  // SOCKET_TIMEOUT
-    210,  // NETWORK_ERROR
-    216,  // QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING
-    241,  // MEMORY_LIMIT_EXCEEDED
-    242,  // TABLE_IS_READ_ONLY, while a replica has lost its Keeper
-    252,  // TOO_MANY_PARTS
-    319,  // UNKNOWN_STATUS_OF_INSERT
-    394,  // QUERY_WAS_CANCELLED, as at a shutdown
-    439,  // CANNOT_SCHEDULE_TASK
-    999,  // KEEPER_EXCEPTION
-};
-
 bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
-}
-
-// 0 if there is none.
-int NumberAfter(std::string_view text, std::string_view lead) {
-  int number = 0;
-  const size_t at = text.find(lead);
-  if (at != std::string_view::npos)
-    std::from_chars(text.data() + at + lead.size(), text.data() + text.size(), number);
-  return number;
 }
 
 std::string ReadPassword() {
@@ -70,11 +43,6 @@ std::string ReadPassword() {
         "the file that DMI_DB_PASSWORD_FILE names must hold the password alone, as one line of UTF-8");
   }
   return text.substr(0, end);
-}
-
-std::string Endpoint(const std::string& host, int port) {
-  const bool is_bare_ipv6 = Contains(host, ":") && !host.starts_with('[');
-  return is_bare_ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
 }
 
 std::string Escape(std::string_view text) {
@@ -128,6 +96,16 @@ int ShouldAbort(void* state, curl_off_t /*to_receive*/, curl_off_t received, cur
                     hung_up ? " (if that port expects TLS, add --dmi-db-secure)" : "");
 }
 
+// An installation's libcurl knows only the place on the system that built it.
+std::string SystemAuthorities() {
+  if (const char* named = std::getenv("SSL_CERT_FILE"); named != nullptr && *named != '\0') return named;
+  for (const char* path :
+       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
+    if (std::error_code ignored; std::filesystem::exists(path, ignored)) return path;
+  }
+  return "";
+}
+
 }  // namespace
 
 void CheckAddress(const ClickHouseAddress& address) {
@@ -155,7 +133,7 @@ Connection::Connection(ClickHouseAddress address, std::chrono::milliseconds sile
   if (address_.port == 0) address_.port = address_.tls ? kHttpsPort : kHttpPort;
 }
 
-std::string Connection::Describe() const { return "ClickHouse at " + Endpoint(address_.host, address_.port); }
+std::string Connection::Describe() const { return DescribeServer(address_); }
 
 std::string Connection::Query(std::string_view sql) {
   const std::string parameters = "default_format=TabSeparated";
@@ -163,7 +141,7 @@ std::string Connection::Query(std::string_view sql) {
   if (reply.status == 400 && Contains(reply.body, "is for clickhouse-client program")) {
     reply = FollowNativePort(reply, parameters, sql);
   }
-  return Accept(std::move(reply));
+  return Accept(std::move(reply), address_);
 }
 
 void Connection::Execute(std::string_view sql, const Table& table, std::string_view blocks,
@@ -171,15 +149,15 @@ void Connection::Execute(std::string_view sql, const Table& table, std::string_v
   const std::string parameters =
       fmt::format("query={0}&query_id={1}&replace_running_query=0&{2}_format=Native&{2}_structure={3}",
                   Escape(sql), Escape(query_id), kIncoming, Escape(Structure(table)));
-  if (!Accept(Post(address_.port, parameters, blocks, /*as_table=*/true)).empty()) {
+  if (!Accept(Post(address_.port, parameters, blocks, /*as_table=*/true), address_).empty()) {
     throw Unavailable("{} did not confirm an insert", Describe());
   }
 }
 
 // The native port answers with its own number and that of the HTTP port. If the first is not the one that we
 // dialled, the port is forwarded, and the second may be another program's on this side.
-Connection::Reply Connection::FollowNativePort(const Reply& refusal, const std::string& parameters,
-                                               std::string_view sql) {
+Reply Connection::FollowNativePort(const Reply& refusal, const std::string& parameters,
+                                   std::string_view sql) {
   const std::string problem = fmt::format("{} is the native protocol's port, and capture uses HTTP",
                                           Endpoint(address_.host, address_.port));
   if (address_.tls) {
@@ -200,8 +178,7 @@ Connection::Reply Connection::FollowNativePort(const Reply& refusal, const std::
 }
 
 // Each request has its own connection: an idle one would hold a thread of the server for every rank.
-Connection::Reply Connection::Post(int port, const std::string& parameters, std::string_view body,
-                                   bool as_table) {
+Reply Connection::Post(int port, const std::string& parameters, std::string_view body, bool as_table) {
   const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(), curl_easy_cleanup);
   if (!handle) throw std::bad_alloc();
   CURL* curl = handle.get();
@@ -223,7 +200,8 @@ Connection::Reply Connection::Post(int port, const std::string& parameters, std:
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_USERNAME, address_.user.c_str());
   curl_easy_setopt(curl, CURLOPT_PASSWORD, password_.c_str());
-  if (!address_.ca_file.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, address_.ca_file.c_str());
+  const std::string authorities = address_.ca_file.empty() ? SystemAuthorities() : address_.ca_file.string();
+  if (!authorities.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, authorities.c_str());
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
 
   Reply reply;
@@ -243,36 +221,6 @@ Connection::Reply Connection::Post(int port, const std::string& parameters, std:
     FailInTransport(code, detail.data(), "ClickHouse at " + endpoint, address_.tls);
   }
   return reply;
-}
-
-// What does not come from ClickHouse is not repeated: a proxy's page may quote the request's headers.
-std::string Connection::Accept(Reply reply) const {
-  if (reply.status == 200) {
-    // A failure that comes after the status is a line of the answer. No row that we ask for starts so.
-    const size_t failure = ("\n" + reply.body).find("\nCode: ");
-    if (failure == std::string::npos) return std::move(reply.body);
-    reply.body.erase(0, failure);
-  }
-  if (!reply.body.starts_with("Code: ")) {
-    // 408 and 429 are a proxy's timeout and its limit on requests.
-    if (reply.status >= 500 || reply.status == 408 || reply.status == 429)
-      throw Unavailable("cannot reach {}: HTTP status {}", Describe(), reply.status);
-    throw Error(
-        "{} gave the HTTP status {} and is not ClickHouse; check --dmi-db-host, --dmi-db-port and {}_proxy",
-        Endpoint(address_.host, address_.port), reply.status, address_.tls ? "https" : "http");
-  }
-  constexpr size_t kLongestReason = 400;
-  const std::string reason =
-      reply.body.substr(0, std::min({reply.body.find('\n'), reply.body.find(", e.what()"), kLongestReason}));
-  if (std::ranges::count(kPassingCodes, NumberAfter(reason, "Code: ")) > 0) {
-    throw Unavailable("{} is busy: {}", Describe(), reason);
-  }
-  if (reply.status == 401 || reply.status == 403) {
-    throw Error(
-        "{} refuses the user {}: {}; check --dmi-db-user, and DMI_DB_PASSWORD or DMI_DB_PASSWORD_FILE",
-        Describe(), QuoteName(address_.user), reason);
-  }
-  throw Error("{} refuses: {}", Describe(), reason);
 }
 
 }  // namespace mplan::dmi

@@ -5,16 +5,10 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/capture/store/reply.h"
 #include "runtime/capture/store/tables.h"
-#include "schema/error.h"
 
 namespace mplan::dmi {
-
-// The server is down, slow or busy, which may pass. Any other Error needs the user to change something.
-class Unavailable : public Error {
- public:
-  using Error::Error;
-};
 
 // Refuses a host, port or name that no server could take.
 void CheckAddress(const ClickHouseAddress& address);
@@ -38,14 +32,8 @@ class Connection {
   void Cancel() { cancelled_ = true; }
 
  private:
-  struct Reply {
-    long status = 0;
-    std::string body;
-  };
-
   Reply Post(int port, const std::string& parameters, std::string_view body, bool as_table);
   Reply FollowNativePort(const Reply& refusal, const std::string& parameters, std::string_view sql);
-  std::string Accept(Reply reply) const;
 
   ClickHouseAddress address_;
   std::string password_;

@@ -1,9 +1,7 @@
 #include "runtime/capture/store/database.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
-#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,8 +11,6 @@
 namespace mplan::dmi {
 namespace {
 
-using Fields = std::vector<std::string>;
-
 struct LiveTable {
   std::string engine;
   std::string primary_key;
@@ -23,18 +19,7 @@ struct LiveTable {
 };
 
 std::vector<Fields> Select(Connection& connection, const std::string& sql, size_t width) {
-  std::vector<Fields> rows;
-  std::istringstream lines(connection.Query(sql));
-  for (std::string line; std::getline(lines, line);) {
-    Fields& fields = rows.emplace_back();
-    std::istringstream cells(line + '\t');
-    for (std::string cell; std::getline(cells, cell, '\t');) fields.push_back(cell);
-    if (fields.size() != width) {
-      throw Error("what answers as {} is something else; check --dmi-db-host and --dmi-db-port",
-                  connection.Describe());
-    }
-  }
-  return rows;
+  return SplitRows(connection.Query(sql), width, connection.address());
 }
 
 // By suffix.
@@ -128,9 +113,7 @@ int32_t NextAttemptOnServer(Connection& connection, std::string_view model_id) {
     const std::string answer = connection.Query(
         fmt::format("SELECT attempt_id FROM {} WHERE model_id = {} ORDER BY attempt_id DESC LIMIT 1",
                     QualifiedName(connection.address(), table), QuoteText(model_id)));
-    int32_t attempt = -1;
-    std::from_chars(answer.data(), answer.data() + answer.size(), attempt);
-    next = std::max(next, attempt + 1);
+    next = std::max(next, AttemptAfter(answer));
   }
   return next;
 }

@@ -6,12 +6,14 @@
 #include <cctype>
 #include <charconv>
 #include <chrono>
+#include <limits>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <sstream>
 
 #include "runtime/checkpoint/file.h"
+#include "schema/json_integer.h"
 
 namespace mplan::dmi {
 namespace {
@@ -21,12 +23,18 @@ namespace fs = std::filesystem;
 constexpr std::string_view kRecord = "run.json";
 constexpr std::string_view kUnfinished = ".partial";
 
+// No run comes near these, and below them the sums cannot overflow.
+constexpr int32_t kMostAttempts = 1 << 30;
+constexpr int64_t kMostRows = int64_t{1} << 40;
+
 template <typename Number>
-std::optional<Number> NumberAfter(std::string_view prefix, std::string_view text) {
+std::optional<Number> NumberAfter(std::string_view prefix, std::string_view text,
+                                  Number most = std::numeric_limits<Number>::max()) {
   if (!text.starts_with(prefix)) return std::nullopt;
   Number number = 0;
   const auto [end, error] = std::from_chars(text.data() + prefix.size(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size() || number < 0) return std::nullopt;
+  if (error != std::errc() || end != text.data() + text.size() || number < 0 || number > most)
+    return std::nullopt;
   return number;
 }
 
@@ -63,7 +71,7 @@ std::optional<RowFile> ParseName(const fs::path& path) {
   const auto* table = std::ranges::find(Tables(), parts[0], &Table::kind);
   if (table == Tables().end()) return std::nullopt;
   if (!spooled) return RowFile{.path = path, .table = table};
-  const std::optional<int64_t> rows = NumberAfter<int64_t>("", parts[2]);
+  const std::optional<int64_t> rows = NumberAfter("", parts[2], kMostRows);
   if (!rows) return std::nullopt;
   return RowFile{.path = path, .table = table, .rows = *rows, .checksum = parts[3]};
 }
@@ -81,6 +89,7 @@ fs::path OpenRunFolder(const fs::path& root, const RunRecord& run) {
 RunRecord ReadRunRecord(const fs::path& run_folder) {
   try {
     const auto record = nlohmann::json::parse(ReadWholeFile(run_folder / kRecord));
+    if (!IsCount(record.at("port"), UINT16_MAX)) throw Damage(run_folder / kRecord, "it has no valid port");
     return {.model_id = record.at("model_id"),
             .server = {.host = record.at("host"),
                        .port = record.at("port"),
@@ -108,7 +117,7 @@ std::vector<fs::path> FindRunFolders(const fs::path& root) {
 int32_t NextAttemptInFolder(const fs::path& run_folder) {
   int32_t next = 0;
   for (const fs::path& path : ReadFolder(run_folder)) {
-    next = std::max(next, NumberAfter<int32_t>("attempt-", path.filename().string()).value_or(-1) + 1);
+    next = std::max(next, NumberAfter("attempt-", path.filename().string(), kMostAttempts).value_or(-1) + 1);
   }
   return next;
 }
@@ -172,7 +181,7 @@ int64_t ReadLostRows(const fs::path& run_folder) {
     if (!NumberAfter<int>("rank-", folder.filename().string())) continue;
     for (const fs::path& path : ReadFolder(folder)) {
       if (!NumberAfter<int64_t>("lost-", path.filename().string())) continue;
-      lost += NumberAfter<int64_t>("", ReadWholeFile(path)).value_or(0);
+      lost += NumberAfter("", ReadWholeFile(path), kMostRows).value_or(0);
     }
   }
   return lost;
