@@ -50,7 +50,8 @@ View Part(View whole, int index, int count) {
 }
 
 void Copy(View to, View from) {
-  if (to.data != from.data) std::memmove(to.data, from.data, from.bytes());
+  // A share of fewer elements than ranks may be empty, and then has no address.
+  if (to.data != from.data && from.bytes() > 0) std::memmove(to.data, from.data, from.bytes());
 }
 
 void SumRows(View rows, View out) {

@@ -49,7 +49,9 @@ class CpuDevice final : public Device {
   }
 
   Stream MainStream() const override { return nullptr; }
-  void Copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  void Copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
   void Post(uint64_t* word, uint64_t value, Stream /*stream*/) override {
     std::atomic_ref(*word).store(value);
   }
