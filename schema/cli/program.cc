@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <filesystem>
 
 #include "schema/cli/completion.h"
 #include "schema/error.h"
@@ -57,6 +58,14 @@ CommandWords WordsOf(const CLI::App& command, const Suggestions& suggestions) {
   return words;
 }
 
+// The standard library's own words name its functions and types.
+std::string Explain(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return "out of host memory";
+  const auto* failure = dynamic_cast<const std::filesystem::filesystem_error*>(&error);
+  if (failure == nullptr || failure->path1().empty() || !failure->path2().empty()) return error.what();
+  return fmt::format("cannot use {}: {}", failure->path1().string(), failure->code().message());
+}
+
 }  // namespace
 
 std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv, const ProgramDetails& details) {
@@ -94,9 +103,8 @@ int RunProgram(const char* name, int (*run)(int, char**), int argc, char** argv)
   try {
     return run(argc, argv);
   } catch (const std::exception& error) {
-    const bool lacks_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
     std::fflush(stdout);
-    std::fprintf(stderr, "%s: error: %s\n", name, lacks_memory ? "out of host memory" : error.what());
+    std::fprintf(stderr, "%s: error: %s\n", name, Explain(error).c_str());
     return kExitFailed;
   }
 }
