@@ -13,6 +13,8 @@
 #include <cudnn.h>
 #include <cudnn_frontend_version.h>
 #include <nccl.h>
+
+#include "runtime/kernels/cuda/cudnn_parts.h"
 #endif
 
 namespace mplan {
@@ -28,6 +30,7 @@ std::string CudaRelease(int version) { return fmt::format("{}.{}", version / 100
 std::vector<Library> NvidiaLibraries() {
   int driver = 0;
   int nccl = 0;
+  gpu::LoadCudnnParts();
   cudaDriverGetVersion(&driver);
   ncclGetVersion(&nccl);
   return {{"CUDA", CudaRelease(CUDART_VERSION) + ", for architectures " MPLAN_CUDA_ARCHITECTURES},

@@ -16,8 +16,8 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all|native)")
 endif()
 
 mplan_library(mrun_cuda
-  SOURCES attention.cc binder.cc expert_binder.cc fp8_binder.cc gemm.cc head_norm_binder.cc sdpa.cc
-    tuning_cache.cc twin.cc tap_binder.cc
+  SOURCES attention.cc binder.cc cudnn_parts.cc expert_binder.cc fp8_binder.cc gemm.cc head_norm_binder.cc
+    sdpa.cc tap_binder.cc tuning_cache.cc twin.cc
   PUBLIC mrun_kernels mrun_cuda_kernels Nvidia::cublasLt
   PRIVATE mrun_reference Nvidia::cudnn_frontend Torch::cuda)
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "runtime/kernels/cuda/cudnn_parts.h"
 #include "schema/error.h"
 
 namespace mplan::gpu {
@@ -124,6 +125,7 @@ class Sdpa::Graph {
 
 std::shared_ptr<cudnnContext> OpenCudnn() {
   cudnnHandle_t handle = nullptr;
+  LoadCudnnParts();
   CheckCudnn(cudnnCreate(&handle), "start");
   return {handle, cudnnDestroy};
 }
