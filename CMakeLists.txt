@@ -28,6 +28,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/Install.cmake)
 include(cmake/Precompile.cmake)
+include(cmake/Sanitizers.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(schema)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support.importing import LAUNCH, config_of, import_text, imported, refusal
-from support.product import BIN
+from support.product import BIN, IS_SANITIZED
 
 
 def seed_of(folder, script, *options):
@@ -134,6 +134,7 @@ def test_flags_that_a_comment_cuts_off_are_warned_of(tmp_path):
 # Nothing is run
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="LeakSanitizer starts a process of its own")
 def test_no_process_starts_and_only_the_output_is_written(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "inner.sh").write_text("touch inner")

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from support.completion import programs
-from support.product import BIN, ROOT, TINY_LLAMA, read_metrics, write_config
+from support.product import BIN, IS_SANITIZED, ROOT, TINY_LLAMA, read_metrics, write_config
+
+pytestmark = pytest.mark.skipif(IS_SANITIZED, reason="a sanitized build is not for installing")
 
 NOBODY = 65534
 OF_THE_MACHINE = re.compile(r"ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|ibverbs|nl-.*|nss_.*)\.so.*")
@@ -85,10 +87,14 @@ def test_a_moved_installation_trains(home):
     shutil.copy(ROOT / "LICENSE", home / "text.txt")
     settings = {"model.vocab": 257, "data.paths": ["text"], "data.split": [1], "checkpoint.dir": "saved"}
     write_config(home, TINY_LLAMA | settings)
+    # As a cluster's module would put another release in the way.
+    (home / "module").mkdir()
+    for name in ("libcudnn.so.9", "libcudnn_graph.so.9", "libnccl.so.2"):
+        shutil.copy(next(prefix.glob("lib/mplan/libz.so.*")), home / "module" / name)
     result = as_user(
         home,
         """
-        mrun --version
+        LD_LIBRARY_PATH=~/module mrun --version
         mdata tokenize text.txt -o text
         mplan compile llama2-70b -o large.pb
         mplan sbatch large.pb > job.sh

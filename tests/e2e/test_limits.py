@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.product import ROOT, run
+from support.product import IS_SANITIZED, ROOT, cap_memory, run
 
 MIB = 1 << 20
 DEEP_JSON = '{"a":' + "[" * 500_000 + "]" * 500_000 + "}"
@@ -25,8 +25,9 @@ def in_own_folder(tmp_path, monkeypatch):
 
 def capped(program, *arguments, status=1, mebibytes=256):
     def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (mebibytes * MIB, mebibytes * MIB))
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+        cap_memory(mebibytes * MIB)
+        seconds = 200 if IS_SANITIZED else 20
+        resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
 
     return run(program, *arguments, status=status, preexec_fn=cap).stderr
 
@@ -139,7 +140,9 @@ def test_a_deep_override(setting):
     ],
 )
 def test_a_run_past_a_limit(settings, message):
-    assert message in capped("mplan", "check", "demo", *(f"--set={setting}" for setting in settings))
+    errors = capped("mplan", "check", "demo", *(f"--set={setting}" for setting in settings))
+    assert message in errors
+    assert errors.startswith(("--set", "preset demo"))
 
 
 @pytest.mark.parametrize("command", [("mplan", "verify"), ("mrun",), ("mdata", "samples")], ids=" ".join)

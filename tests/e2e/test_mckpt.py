@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support.product import BIN, GPT2_BLOCK, TINY_LLAMA, run, train
+from support.product import BIN, GPT2_BLOCK, TINY_LLAMA, cap_memory, run, train
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 548105171\n"
 TOKENIZER = {
@@ -125,6 +125,7 @@ def test_it_needs_no_libtorch():
         ({"model_type": "gpt2", "activation_function": "relu"}, "`activation_function`"),
         ({"num_attention_heads": 0}, "`num_attention_heads` is 0"),
         ({"num_hidden_layers": 10**12}, "`num_hidden_layers`"),
+        ({"model_type": "mixtral", "num_hidden_layers": 4096, "num_local_experts": 65}, "from 1 to 64"),
         ({"hidden_size": "8"}, '`hidden_size` is "8"'),
         ({"vocab_size": 17}, "`model.embed_tokens.weight` in hf/model.safetensors is [16, 8]"),
         ({"num_hidden_layers": 2}, "lacks `model.layers.1.input_layernorm.weight` and 8 more"),
@@ -260,14 +261,17 @@ def test_a_run_without_a_tokenizer():
     assert json.loads(Path("out/config.json").read_text())["eos_token_id"] is None
     Path("own.json").write_text(json.dumps(TOKENIZER))
     Path("float.json").write_text(json.dumps({"model": {"vocab": {"a": 0.0}}}))
+    Path("huge.json").write_text(json.dumps(TOKENIZER | {"added_tokens": [{"id": 1e300, "content": "</s>"}]}))
     Path("own.model").write_text("IQ== 0\nIg== 1\n")
     for options, named in [
         (["--tokenizer", "bytes"], "has 257 ids, but `model.vocab` is 101"),
         (["--tokenizer", "nowhere"], "does not exist"),
+        (["--tokenizer", "n" * 300], f"cannot use {'n' * 300}: File name too long"),
         (["--tokenizer", "run"], "name the tokenizer's file"),
         (["--tokenizer", "own.model"], "tiktoken"),
         (["--tokenizer", "own.json", "--eod", "b"], "not in the vocabulary"),
-        (["--tokenizer", "float.json"], "the id of `a` is 0.0"),
+        (["--tokenizer", "float.json"], "`a` in the vocabulary needs a whole number"),
+        (["--tokenizer", "huge.json"], "`</s>` in the vocabulary needs a whole number"),
         (["--eod", "1"], "needs a tokenizer"),
     ]:
         assert named in refusal("export", "saved", "other", *options)
@@ -395,7 +399,7 @@ def test_memory_is_a_small_part_of_the_model(conversion):
     limit = Path("hf/model.safetensors").stat().st_size // 8
 
     def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        cap_memory(limit)
 
     mckpt(*command, "out", preexec_fn=limit_memory)
     assert sum(path.stat().st_size for path in Path("out").rglob("*.safetensors")) > 7.9 * limit

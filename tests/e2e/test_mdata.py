@@ -17,9 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
-BIN = Path(os.environ.get("MPLAN_BUILD_DIR", ROOT / "build")) / "bin"
-MEGATRON = ROOT / "tests/data/megatron"
+from support.product import BIN, MEGATRON, cap_memory
 
 DOCUMENTS = ["First line,\n  and a second.", "Grüße, 世界 🌍"]
 TEXT = "\n\n".join(DOCUMENTS) + "\n"
@@ -275,7 +273,7 @@ def test_an_interrupted_run_leaves_the_earlier_output(number):
 
 def test_memory_does_not_grow_with_the_input():
     def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (40 << 20, 40 << 20))
+        cap_memory(40 << 20)
 
     text = ("x" * 99 + "\n") * 500_000
     mdata("tokenize", "-", "-o", "out", "--workers", 2, input=text, preexec_fn=limit_memory)

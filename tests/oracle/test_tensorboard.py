@@ -3,12 +3,11 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-BIN = Path(os.environ.get("MPLAN_BUILD_DIR", Path(__file__).resolve().parents[2] / "build")) / "bin"
+from support.product import BIN
 
 CONFIG = """
 [model]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("MPLAN_BUILD_DIR", ROOT / "build")) / "bin"
 MEGATRON = ROOT / "tests/data/megatron"
+IS_SANITIZED = "MPLAN_SANITIZE" in os.environ
 
 TINY_LLAMA = {
     "model.layers": 2,
@@ -47,6 +49,12 @@ def run(program, *arguments, status=0, timeout=300, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False, **options)
     assert status in (None, result.returncode), f"{result.stdout}\n{result.stderr}"
     return result
+
+
+def cap_memory(size):
+    """Of this process and its children, unless a sanitizer needs terabytes of addresses for itself."""
+    if not IS_SANITIZED:
+        resource.setrlimit(resource.RLIMIT_DATA, (size, size))
 
 
 def sets(settings):

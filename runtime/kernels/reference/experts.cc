@@ -28,7 +28,7 @@ void StoreSorted(const Arena& arena, TensorId out, TensorId rows, const at::Tens
 
 std::vector<int64_t> OnHost(const at::Tensor& integers) {
   const at::Tensor values = integers.to(at::kLong).cpu().contiguous();
-  return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
+  return {values.data_ptr<int64_t>(), values.data_ptr<int64_t>() + values.numel()};
 }
 
 // [sender, own expert]: the rows that arrive.

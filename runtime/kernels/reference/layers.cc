@@ -49,7 +49,7 @@ const char* Approximation(pb::Nonlinearity function) { return function == pb::GE
 at::Tensor DropoutScales(const pb::Dropout& dropout, const at::Tensor& token_ids, int64_t cols,
                          int64_t first_group) {
   const at::Tensor host_ids = token_ids.cpu().contiguous();
-  const auto* ids = host_ids.const_data_ptr<int64_t>();
+  const auto* ids = host_ids.data_ptr<int64_t>();
   const at::Tensor scales = at::empty({host_ids.numel(), cols}, at::kFloat);
   auto* scale = scales.data_ptr<float>();
   const float kept = 1 / (1 - dropout.probability());

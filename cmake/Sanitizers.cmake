@@ -1,0 +1,15 @@
+# scripts/sanitize and scripts/fuzz set this, and choose clang.
+set(MPLAN_SANITIZE "" CACHE STRING "address (with undefined behaviour, and the fuzzers) or thread")
+
+if(MPLAN_SANITIZE STREQUAL "address")
+  add_compile_options(-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+elseif(MPLAN_SANITIZE STREQUAL "thread")
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
+elseif(MPLAN_SANITIZE)
+  message(FATAL_ERROR "MPLAN_SANITIZE is '${MPLAN_SANITIZE}'; set it to address or thread")
+endif()
+if(MPLAN_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG -gline-tables-only -fno-omit-frame-pointer")
+endif()
