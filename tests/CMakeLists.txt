@@ -1,6 +1,7 @@
 add_subdirectory(schema)
 add_subdirectory(compiler)
 add_subdirectory(compiler/config)
+add_subdirectory(fuzz)
 if(MPLAN_RUNTIME)
   add_subdirectory(runtime/capture/store)
   add_subdirectory(runtime/checkpoint)

@@ -1,0 +1,95 @@
+// What a job finds around it: a launcher's `variables` and slurm.conf, the `notes` of other ranks, `paths`
+// with variables in them, and capture's folder, `flags` or `reply` from ClickHouse.
+#include <sys/socket.h>
+
+#include <array>
+#include <stdexcept>
+
+#include "runtime/capture/settings.h"
+#include "runtime/capture/store/connection.h"
+#include "runtime/capture/store/folders.h"
+#include "runtime/data/expand_path.h"
+#include "runtime/launch/agreement.h"
+#include "runtime/launch/launchers.h"
+#include "runtime/launch/roster.h"
+#include "tests/fuzz/driver/files.h"
+
+namespace mplan::fuzz {
+namespace {
+
+void ReadVariables(const std::string& text) {
+  Environment environment;
+  for (const std::string& line : Lines(text)) {
+    const size_t equals = line.find('=');
+    if (!line.empty() && equals < line.size() - 1)
+      environment[line.substr(0, equals)] = line.substr(equals + 1);
+  }
+  environment["SLURM_CONF"] = "slurm.conf";
+  FindMeetingPoint(FindSeat(environment), environment);
+}
+
+void ReadNotes(const std::string& bytes) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) throw std::runtime_error("socketpair failed");
+  Lifeline lifeline((Socket(ends[0])));
+  Socket(ends[1]).Send(bytes);
+  constexpr int kWorld = 2;
+  Tally tally(kWorld);
+  Agreement agreement([](const Note&) {});
+  int count = 0;
+  while (const std::optional<std::vector<Note>> notes = lifeline.Receive()) {
+    for (const Note& note : *notes) {
+      Card::From(note);
+      Kit::From(note);
+      tally.Count(count++ % kWorld, note);
+      agreement.Hear(note);
+    }
+  }
+}
+
+void ReadCaptureFolder() {
+  dmi::ReadRunRecord(".");
+  dmi::NextAttemptInFolder(".");
+  dmi::ListRowFiles(".");
+  dmi::ReadLostRows(".");
+}
+
+// Each line is the value of one, in their order.
+void ReadCaptureFlags(const std::vector<std::string>& values) {
+  pb::Plan plan;
+  plan.mutable_placement()->add_programs(0);
+  plan.mutable_capture()->add_train_hooks(pb::LOSS_SUMMARY);
+  GivenCaptureFlags flags;
+  for (size_t i = 0; i < std::min(values.size(), CaptureFlags().size()); ++i)
+    flags.emplace(CaptureFlags()[i].name, values[i]);
+  if (const auto settings = ResolveCapture(Rank(plan, 0), "plan.pb", flags))
+    dmi::CheckAddress(settings->store.server);
+}
+
+// It starts with its HTTP status.
+void ReadReply(const std::string& text) {
+  const ClickHouseAddress server{.host = "server"};
+  const std::string answer =
+      dmi::Accept({.status = dmi::NumberAfter(text, ""), .body = text.substr(text.find('\n') + 1)}, server);
+  dmi::AttemptAfter(answer);
+  dmi::SplitRows(answer, 2, server);
+}
+
+}  // namespace
+
+void Consume(const std::string& input) {
+  Files files = Unpack(input);
+  Lay(files);
+  if (files.contains("variables")) return ReadVariables(files["variables"]);
+  if (files.contains("notes")) return ReadNotes(files["notes"]);
+  if (files.contains("run.json")) return ReadCaptureFolder();
+  if (files.contains("flags")) return ReadCaptureFlags(Lines(files["flags"]));
+  if (files.contains("reply")) return ReadReply(files["reply"]);
+  for (const std::string& path : Lines(files["paths"])) ExpandPath(path);
+}
+
+void Mutate(std::string& input, Random& random, const ByteMutator& mutate_bytes) {
+  MutateFiles(input, random, mutate_bytes);
+}
+
+}  // namespace mplan::fuzz
