@@ -1,5 +1,6 @@
 #include "runtime/exec/row_exchange.h"
 
+#include "runtime/exec/await.h"
 #include "schema/error.h"
 
 namespace mplan {
@@ -23,7 +24,8 @@ RowExchange::RowExchange(const Rank& rank, Device& device, Collectives& collecti
       collectives_(collectives),
       experts_(rank.plan().training().routing().experts()),
       host_offsets_(reinterpret_cast<int32_t*>(
-          device.AllocateHost(rank.GroupSize(pb::EXPERT_GROUP) * (experts_ + 1) * ElementBytes(pb::I32)))) {}
+          device.AllocateHost(rank.GroupSize(pb::EXPERT_GROUP) * (experts_ + 1) * ElementBytes(pb::I32)))),
+      offsets_read_(device.MakeFence()) {}
 
 Kernel RowExchange::Bind(const pb::ExchangeRows& op, const Binding& binding, bool counts_are_read) {
   const View all_offsets = binding[op.all_offsets()];
@@ -32,7 +34,9 @@ Kernel RowExchange::Bind(const pb::ExchangeRows& op, const Binding& binding, boo
   const auto launch = [=, this, back = op.back()](Stream) {
     if (!counts_are_read) {
       device_.Copy(host_offsets_, all_offsets.data, all_offsets.bytes());
-      device_.Synchronize();
+      offsets_read_->Record();
+      // No pause, since the device is idle from now until the exchange is enqueued.
+      Await(*offsets_read_, &collectives_, std::chrono::microseconds(0));
     }
     Run(sorted, arrived, back);
   };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "runtime/comm/collectives.h"
 
@@ -22,6 +23,7 @@ class RowExchange {
   Collectives& collectives_;
   int64_t experts_;
   int32_t* host_offsets_;
+  std::unique_ptr<Fence> offsets_read_;
 };
 
 }  // namespace mplan

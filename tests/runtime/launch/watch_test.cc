@@ -7,8 +7,10 @@
 #include <deque>
 #include <utility>
 
+#include "runtime/comm/communication_error.h"
 #include "runtime/comm/store.h"
 #include "runtime/exec/progress.h"
+#include "runtime/exec/row_exchange.h"
 #include "runtime/launch/socket.h"
 
 namespace mplan {
@@ -44,9 +46,25 @@ class LaggingDevice final : public Device {
     return {};
   }
   Stream MainStream() const override { return {}; }
-  std::unique_ptr<Fence> MakeFence() override { return {}; }
+  std::unique_ptr<Fence> MakeFence() override { return std::make_unique<LaggingFence>(*this); }
 
  private:
+  class LaggingFence final : public Fence {
+   public:
+    explicit LaggingFence(LaggingDevice& device) : device_(device) {}
+
+    void Record() override {
+      is_reached_ = false;
+      device_.queue_.emplace_back([this] { is_reached_ = true; });
+    }
+    bool Reached() override { return is_reached_; }
+    double SecondsSince(const Fence& /*earlier*/) override { return 0; }
+
+   private:
+    LaggingDevice& device_;
+    bool is_reached_ = true;
+  };
+
   std::deque<std::function<void()>> queue_;
   std::deque<std::vector<std::byte>> memory_;
 };
@@ -90,6 +108,25 @@ TEST(Progress, NamesWhatEachStreamWaitsIn) {
   progress.MarkOp(Progress::kIdle, 2, nullptr);
   device.Synchronize();
   EXPECT_FALSE(progress.Read().place.awaits_others);
+}
+
+class DeadPeers final : public Collectives {
+ public:
+  Kernel Bind(const pb::Collective& /*op*/, View /*x*/, View /*out*/) override { return {}; }
+  void Exchange(pb::Axis /*axis*/, std::span<const Message> /*messages*/, Stream /*stream*/) override {}
+  void Poll() override { throw CommunicationError("a peer has died"); }
+};
+
+TEST(RowExchange, TheWaitForTheCountsEndsWhenAPeerDies) {
+  pb::Plan plan;
+  plan.mutable_placement()->add_programs(0);
+  plan.add_programs();
+  const Rank rank(plan, 0);
+  LaggingDevice device;
+  DeadPeers peers;
+  RowExchange exchange(rank, device, peers);
+  const Kernel kernel = exchange.Bind({}, {.rank = rank}, /*counts_are_read=*/false);
+  EXPECT_THROW(kernel.launch(nullptr), CommunicationError);
 }
 
 TEST(Store, LeavesOtherCallersTheirHostNames) {
