@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 #include <optional>
+#include <string>
 #include <tuple>
 #include <utility>
 
@@ -96,12 +97,34 @@ class Shelves {
   std::map<pb::Hook, TensorId> scratches_;
 };
 
+struct PackedPiece {
+  TensorId packed = kNoTensor;
+  pb::Piece piece;
+  int64_t first_row = 0;
+};
+
+using PiecesByName = std::multimap<std::string, PackedPiece>;
+
+PiecesByName IndexPieces(const Module& module) {
+  PiecesByName pieces;
+  for (const Weight& weight : module.weights) {
+    int64_t first_row = 0;
+    for (const pb::Piece& piece : weight.pieces) {
+      pieces.emplace(module.plan.parameters(static_cast<int>(piece.parameter())).name(),
+                     PackedPiece{weight.value, piece, first_row});
+      first_row += static_cast<int64_t>(piece.rows());
+    }
+  }
+  return pieces;
+}
+
 // Writes one stage's forward pass again, with taps.
 class Tapper {
  public:
-  Tapper(Module& module, Shelves& shelves, size_t stage, const HookSet& hooks)
+  Tapper(Module& module, Shelves& shelves, const PiecesByName& pieces, size_t stage, const HookSet& hooks)
       : module_(module),
         shelves_(shelves),
+        pieces_(pieces),
         stage_(stage),
         b_(module, code_),
         own_tokens_(BetweenGemms(module.spec.parallel)) {
@@ -260,19 +283,13 @@ class Tapper {
     if (!layers_.contains(hook)) return;
     for (const int layer : layers_.at(hook)) {
       Enter(layer);
-      const std::string name = fmt::format("layers.{}.{}.weight", layer, role);
-      for (const Weight& weight : module_.weights) {
-        int64_t first_row = 0;
-        for (const pb::Piece& piece : weight.pieces) {
-          if (module_.plan.parameters(static_cast<int>(piece.parameter())).name() == name)
-            TapPiece(hook, weight.value, piece, first_row);
-          first_row += static_cast<int64_t>(piece.rows());
-        }
-      }
+      const auto [first, last] = pieces_.equal_range(fmt::format("layers.{}.{}.weight", layer, role));
+      for (auto next = first; next != last; ++next) TapPiece(hook, next->second);
     }
   }
 
-  void TapPiece(pb::Hook hook, TensorId packed, const pb::Piece& piece, int64_t first_row) {
+  void TapPiece(pb::Hook hook, const PackedPiece& where) {
+    const auto& [packed, piece, first_row] = where;
     const Type whole = b_.TypeOf(packed);
     const Type own = {whole.dtype, static_cast<int64_t>(piece.rows()), whole.cols};
     const int64_t members = GroupSize(module_.plan, piece.row_axis());
@@ -293,6 +310,7 @@ class Tapper {
 
   Module& module_;
   Shelves& shelves_;
+  const PiecesByName& pieces_;
   size_t stage_;
   Code code_;
   Builder b_;
@@ -311,11 +329,13 @@ void AddTaps(Module& module) {
   HookSet evaluation = ToHooks(capture.valid_hooks());
   evaluation.merge(ToHooks(capture.test_hooks()));
   Shelves shelves(module);
+  const PiecesByName pieces = IndexPieces(module);
   for (size_t index = 0; index < module.stages.size(); ++index) {
     Code& training = module.stages[index].training.code;
-    training = Tapper(module, shelves, index, ToHooks(capture.train_hooks())).Rewrite(std::move(training));
+    training =
+        Tapper(module, shelves, pieces, index, ToHooks(capture.train_hooks())).Rewrite(std::move(training));
     Code& evaluating = module.stages[index].evaluation.code;
-    evaluating = Tapper(module, shelves, index, evaluation).Rewrite(std::move(evaluating));
+    evaluating = Tapper(module, shelves, pieces, index, evaluation).Rewrite(std::move(evaluating));
   }
 }
 
