@@ -102,10 +102,11 @@ def quote_name(name):
 
 def _find_server():
     """The program, and what it needs in its environment."""
-    unpacked = CACHE / "clickhouse/usr"
-    if (unpacked / "sbin/clickhouse-server").exists():
-        libraries = os.pathsep.join(map(str, unpacked.glob("lib/*-linux-gnu")))
-        return unpacked / "sbin/clickhouse-server", {"LD_LIBRARY_PATH": libraries}
+    unpacked = CACHE / "clickhouse"
+    if (unpacked / "usr/sbin/clickhouse-server").exists():
+        # Some packages fill /lib, and others /usr/lib.
+        libraries = os.pathsep.join(map(str, unpacked.glob("**/lib/*-linux-gnu")))
+        return unpacked / "usr/sbin/clickhouse-server", {"LD_LIBRARY_PATH": libraries}
     program = shutil.which("clickhouse-server", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         pytest.skip("needs clickhouse-server")
