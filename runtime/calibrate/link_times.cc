@@ -147,7 +147,7 @@ pb::Plan PlanOfGroups(int nodes, int ranks_per_node) {
   pb::Plan plan;
   pb::Placement& placement = *plan.mutable_placement();
   placement.set_gpus_per_node(ranks_per_node);
-  placement.mutable_programs()->Resize(nodes * ranks_per_node, 0);
+  for (int rank = 0; rank < nodes * ranks_per_node; ++rank) placement.add_programs(0);
   pb::Program& program = *plan.add_programs();
   program.add_tensors();
   pb::Tensor& word = *program.add_tensors();

@@ -77,7 +77,8 @@ std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv, const 
                BashCompletion(WordsOf(app, details.suggestions ? details.suggestions() : Suggestions())));
     throw CLI::Success();
   };
-  app.add_flag_callback("--completion", complete, "Print a completion script for bash");
+  // Or else newer releases of CLI11 would first miss the required command.
+  app.add_flag_callback("--completion", complete, "Print a completion script for bash")->trigger_on_parse();
 
   std::optional<int> status;
   try {
