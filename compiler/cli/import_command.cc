@@ -46,7 +46,6 @@ std::map<std::string, std::string> Pairs(const std::vector<std::string>& texts, 
 ImportRequest RequestOf(const ImportOptions& options) {
   ImportRequest request = options.request;
   if (request.input.empty()) throw CLI::RequiredError("script");
-  for (std::string& argument : request.arguments) argument = ToValidUtf8(argument);
   request.environment = Pairs(options.environment, "--env");
   request.path_map = Pairs(options.path_map, "--path-map");
   for (const auto& [line, outcome] : Pairs(options.assumptions, "--assume")) {

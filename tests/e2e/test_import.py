@@ -429,6 +429,14 @@ def test_a_script_saved_on_windows_gives_the_same(encoding, tmp_path):
     assert run("mplan", "import", "run.sh", cwd=tmp_path).stdout == clean
 
 
+def test_bytes_that_are_no_text_are_not_taken_for_an_unknown(tmp_path):
+    word = os.fsdecode(b"\xff\xb0\x8e\xbb")
+    script = 'python pretrain_gpt.py "$1" "$GIVEN"'
+    words = json.loads(import_text(tmp_path, script, word, "--env", f"GIVEN={word}", "--words").stdout)
+    assert words == [words[0]] * 2
+    assert set(words[0]) == {"\N{REPLACEMENT CHARACTER}"}
+
+
 def test_the_command_line(tmp_path):
     words = import_text(tmp_path, 'python pretrain_gpt.py "$@"', "a", "--words", "--", "--b", "[1,2]").stdout
     assert json.loads(words) == ["a", "--b", "[1,2]"]

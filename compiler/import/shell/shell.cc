@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "compiler/config/text.h"
 #include "compiler/import/shell/parser.h"
 
 namespace mplan::importer {
@@ -15,7 +16,8 @@ constexpr size_t kLongestText = size_t{4} << 20;
 
 Shell::Shell(Session& session, JobEnvironment job) : session_(session), job_(std::move(job)) {
   state_.script = report_.Name(0);
-  state_.arguments = session.request.arguments;
+  // Other bytes could pass for the marker of an unknown.
+  for (const std::string& word : session.request.arguments) state_.arguments.push_back(ToValidUtf8(word));
   state_.variables["IFS"].items[0] = " \t\n";
   std::map<std::string, std::string> environment = session.request.environment;
   environment.merge(job_.variables);
