@@ -58,6 +58,22 @@ CommandWords WordsOf(const CLI::App& command, const Suggestions& suggestions) {
   return words;
 }
 
+// CLI11 would split a word such as [1,2] into a list. A final NUL, which no argument has, keeps it whole.
+void ParseWholeWords(CLI::App& app, int argc, char** argv) {
+  std::vector<CLI::App*> commands = {&app};
+  for (size_t i = 0; i < commands.size(); ++i) {
+    for (CLI::App* inner : commands[i]->get_subcommands({})) commands.push_back(inner);
+    for (CLI::Option* option : commands[i]->get_options())
+      option->transform([](const std::string& word) { return word.substr(0, word.find('\0')); });
+  }
+  std::vector<std::string> reversed;
+  for (int i = argc - 1; i > 0; --i) {
+    std::string& word = reversed.emplace_back(argv[i]);
+    if (word.starts_with('[') && word.ends_with(']')) word += '\0';
+  }
+  app.parse(std::move(reversed));
+}
+
 // The standard library's own words name its functions and types.
 std::string Explain(const std::exception& error) {
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return "out of host memory";
@@ -82,7 +98,7 @@ std::optional<int> ParseCommandLine(CLI::App& app, int argc, char** argv, const 
 
   std::optional<int> status;
   try {
-    app.parse(argc, argv);
+    ParseWholeWords(app, argc, argv);
   } catch (const CLI::ParseError& error) {
     // The library's message would repeat the value.
     const bool has_password = error.get_exit_code() == static_cast<int>(CLI::ExitCodes::ExtrasError) &&

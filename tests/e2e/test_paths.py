@@ -103,3 +103,11 @@ def test_an_imported_scripts_paths(folder):
     run("mplan", "import", script, "-o", folder / f"{ODD}.toml")
     config = json.loads(run("mplan", "explain", folder / f"{ODD}.toml", "--json").stdout)["config"]
     assert config["checkpoint"]["dir"] == f"/{ODD}"
+
+
+def test_a_name_in_brackets_is_not_a_list(tmp_path):
+    write(tmp_path / "[a,b]", TINY_LLAMA)
+    assert "[a,b]" in run("mplan", "check", "[a,b]", cwd=tmp_path).stdout
+    (tmp_path / "[1,2]").write_text("Some text.\n")
+    run("mdata", "tokenize", "[1,2]", "-o", "[out]", cwd=tmp_path)
+    assert (tmp_path / "[out].idx").exists()
