@@ -554,6 +554,18 @@ def test_a_wrong_connection_is_refused_with_what_to_change(site, port, changes, 
         site.rank(**settings | changes).begin()
 
 
+def test_a_plain_port_that_sits_on_the_handshake_is_refused_too(site):
+    with relay(site.server.port) as port, pytest.raises(Refused, match="does not speak TLS"):
+        site.rank(port=port, tls=True, patience=500).begin()
+
+
+def test_a_frozen_port_is_not_taken_for_a_plain_one(site):
+    rank = site.rank(port=site.server.tls_port, tls=True, ca_file=site.server.certificate, patience=500)
+    with site.server.frozen():
+        rank.begin()
+    assert "does not answer" in rank.errors
+
+
 def test_the_authority_may_come_from_the_environment(site):
     variables = {"SSL_CERT_FILE": site.server.certificate}
     rank = site.rank(port=site.server.tls_port, tls=True, variables=variables)

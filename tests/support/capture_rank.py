@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from support.clickhouse import ClickHouse, capture_environment
 from support.product import BIN
 
+TLS_HANDSHAKE = b"\x16"
+
 
 class Refused(Exception):
     pass
@@ -88,16 +90,23 @@ class _Relay(BaseHTTPRequestHandler):
         connection = http.client.HTTPConnection(ClickHouse.host, self.server.target_port, timeout=120)
         with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
             headers = {name: value for name, value in self.headers.items() if name != "Expect"}
-            connection.request("POST", self.path, self.body[: int(share * len(self.body))], headers)
+            connection.request(self.command, self.path, self.body[: int(share * len(self.body))], headers)
             meanwhile()
             if share == 1:
                 response = connection.getresponse()
                 return response.status, response.read()
         return None
 
+    def handle(self):
+        # As ClickHouse does with about one TLS handshake in 4,000.
+        if self.rfile.peek(1).startswith(TLS_HANDSHAKE):
+            self.rfile.read()
+        else:
+            super().handle()
+
     def do_POST(self):
         self.close_connection = True
-        self.body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         reply = self.server.on_insert(self.forward) if "INSERT" in self.path else self.forward()
         if reply is not None:
             with contextlib.suppress(OSError):
@@ -105,6 +114,10 @@ class _Relay(BaseHTTPRequestHandler):
                 self.send_header("Content-Length", str(len(reply[1])))
                 self.end_headers()
                 self.wfile.write(reply[1])
+
+    def do_GET(self):
+        assert "Authorization" not in self.headers
+        self.do_POST()
 
     def log_message(self, *_):
         pass

@@ -74,6 +74,31 @@ int ShouldAbort(void* state, curl_off_t /*to_receive*/, curl_off_t received, cur
   return watch.cancelled || Clock::now() - watch.last_move > watch.silence ? 1 : 0;
 }
 
+[[noreturn]] void RefusePlainPort(const std::string& server) {
+  throw Error(
+      "{} does not speak TLS; set --dmi-db-port to its https_port, usually {}, or drop --dmi-db-secure",
+      server, kHttpsPort);
+}
+
+// Sends no password.
+bool AnswersInTheClear(const std::string& endpoint) {
+  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(), curl_easy_cleanup);
+  if (!handle) throw std::bad_alloc();
+  std::string answer;
+  curl_easy_setopt(handle.get(), CURLOPT_URL, fmt::format("http://{}/ping", endpoint).c_str());
+  curl_easy_setopt(handle.get(), CURLOPT_TIMEOUT, 1L);
+  curl_easy_setopt(handle.get(), CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(handle.get(), CURLOPT_WRITEFUNCTION, Collect);
+  curl_easy_setopt(handle.get(), CURLOPT_WRITEDATA, &answer);
+  return curl_easy_perform(handle.get()) == CURLE_OK && answer == "Ok.\n";
+}
+
+bool HasFinishedHandshake(CURL* curl) {
+  curl_off_t microseconds = 0;
+  curl_easy_getinfo(curl, CURLINFO_APPCONNECT_TIME_T, &microseconds);
+  return microseconds > 0;
+}
+
 [[noreturn]] void FailInTransport(CURLcode code, std::string_view detail, const std::string& server,
                                   bool tls) {
   if (detail.empty()) detail = curl_easy_strerror(code);
@@ -86,9 +111,7 @@ int ShouldAbort(void* state, curl_off_t /*to_receive*/, curl_off_t received, cur
   // OpenSSL's words for an answer in the clear depend on its version.
   if (code == CURLE_SSL_CONNECT_ERROR &&
       (Contains(detail, "wrong version number") || Contains(detail, "packet length too long"))) {
-    throw Error(
-        "{} does not speak TLS; set --dmi-db-port to its https_port, usually {}, or drop --dmi-db-secure",
-        server, kHttpsPort);
+    RefusePlainPort(server);
   }
   if (code == CURLE_ABORTED_BY_CALLBACK) throw Unavailable("{} does not answer", server);
   const bool hung_up = !tls && (code == CURLE_RECV_ERROR || code == CURLE_GOT_NOTHING);
@@ -216,6 +239,11 @@ Reply Connection::Post(int port, const std::string& parameters, std::string_view
   const CURLcode code = curl_easy_perform(curl);
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);
+  // Now and then, a plain port takes a handshake's random bytes for the start of a request, and waits.
+  if (code == CURLE_ABORTED_BY_CALLBACK && address_.tls && !cancelled_ && !HasFinishedHandshake(curl) &&
+      AnswersInTheClear(endpoint)) {
+    RefusePlainPort("ClickHouse at " + endpoint);
+  }
   // A server that refuses a request may hang up on the rest of it.
   if (code != CURLE_OK && reply.status < 400) {
     FailInTransport(code, detail.data(), "ClickHouse at " + endpoint, address_.tls);
