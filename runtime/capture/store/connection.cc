@@ -60,6 +60,18 @@ size_t Collect(const char* data, size_t /*one*/, size_t size, void* body) {
   return size;
 }
 
+using Request = std::unique_ptr<CURL, decltype(&curl_easy_cleanup)>;
+
+Request NewRequest(const std::string& url, std::string& answer) {
+  Request request(curl_easy_init(), curl_easy_cleanup);
+  if (!request) throw std::bad_alloc();
+  curl_easy_setopt(request.get(), CURLOPT_URL, url.c_str());
+  curl_easy_setopt(request.get(), CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(request.get(), CURLOPT_WRITEFUNCTION, Collect);
+  curl_easy_setopt(request.get(), CURLOPT_WRITEDATA, &answer);
+  return request;
+}
+
 struct Watch {
   const std::atomic<bool>& cancelled;
   std::chrono::milliseconds silence;
@@ -82,15 +94,10 @@ int ShouldAbort(void* state, curl_off_t /*to_receive*/, curl_off_t received, cur
 
 // Sends no password.
 bool AnswersInTheClear(const std::string& endpoint) {
-  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(), curl_easy_cleanup);
-  if (!handle) throw std::bad_alloc();
   std::string answer;
-  curl_easy_setopt(handle.get(), CURLOPT_URL, fmt::format("http://{}/ping", endpoint).c_str());
-  curl_easy_setopt(handle.get(), CURLOPT_TIMEOUT, 1L);
-  curl_easy_setopt(handle.get(), CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(handle.get(), CURLOPT_WRITEFUNCTION, Collect);
-  curl_easy_setopt(handle.get(), CURLOPT_WRITEDATA, &answer);
-  return curl_easy_perform(handle.get()) == CURLE_OK && answer == "Ok.\n";
+  const Request request = NewRequest(fmt::format("http://{}/ping", endpoint), answer);
+  curl_easy_setopt(request.get(), CURLOPT_TIMEOUT, 1L);
+  return curl_easy_perform(request.get()) == CURLE_OK && answer == "Ok.\n";
 }
 
 bool HasFinishedHandshake(CURL* curl) {
@@ -202,9 +209,13 @@ Reply Connection::FollowNativePort(const Reply& refusal, const std::string& para
 
 // Each request has its own connection: an idle one would hold a thread of the server for every rank.
 Reply Connection::Post(int port, const std::string& parameters, std::string_view body, bool as_table) {
-  const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(), curl_easy_cleanup);
-  if (!handle) throw std::bad_alloc();
-  CURL* curl = handle.get();
+  // Without wait_end_of_query, a failure may come after the status 200.
+  const std::string endpoint = Endpoint(address_.host, port);
+  const std::string url =
+      fmt::format("{}://{}/?wait_end_of_query=1&{}", address_.tls ? "https" : "http", endpoint, parameters);
+  Reply reply;
+  const Request request = NewRequest(url, reply.body);
+  CURL* curl = request.get();
   const std::unique_ptr<curl_mime, decltype(&curl_mime_free)> form(curl_mime_init(curl), curl_mime_free);
   if (as_table) {
     curl_mimepart* part = curl_mime_addpart(form.get());
@@ -216,22 +227,13 @@ Reply Connection::Post(int port, const std::string& parameters, std::string_view
     curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
     curl_easy_setopt(curl, CURLOPT_POSTFIELDS, static_cast<const void*>(body.data()));
   }
-  // Without wait_end_of_query, a failure may come after the status 200.
-  const std::string endpoint = Endpoint(address_.host, port);
-  const std::string url =
-      fmt::format("{}://{}/?wait_end_of_query=1&{}", address_.tls ? "https" : "http", endpoint, parameters);
-  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
   curl_easy_setopt(curl, CURLOPT_USERNAME, address_.user.c_str());
   curl_easy_setopt(curl, CURLOPT_PASSWORD, password_.c_str());
   const std::string authorities = address_.ca_file.empty() ? SystemAuthorities() : address_.ca_file.string();
   if (!authorities.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, authorities.c_str());
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
 
-  Reply reply;
   Watch watch{cancelled_, silence_};
   std::array<char, CURL_ERROR_SIZE> detail{};
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Collect);
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &reply.body);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, ShouldAbort);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &watch);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
