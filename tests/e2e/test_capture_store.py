@@ -1,10 +1,7 @@
 """Captured rows on their way to ClickHouse and to files, without a model."""
 
-import base64
 import contextlib
 import itertools
-import math
-import random
 import re
 import resource
 import shutil
@@ -14,92 +11,34 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.capture_rank import Rank, Refused, relay
+from support.capture_rank import Refused, relay
+from support.capture_site import (
+    AWKWARD,
+    Site,
+    assert_same,
+    columns,
+    keyed,
+    mcapture,
+    numbered,
+    random_rows,
+)
 from support.clickhouse import (
     BASE_TABLE,
     KINDS,
-    PASSWORD,
-    USER,
     Chdb,
     ClickHouse,
     as_array,
-    capture_environment,
     closed_port,
     manual_queries,
     read_capture,
     table_name,
 )
 from support.processes import wait_until
-from support.product import run
-
-# DMI's schema version 3, written down apart from the product's.
-SHARED = (
-    "model_id:s act_name:s direction:s phase:s global_batch_id:l dp_rank:i microbatch_id:i sample_index:i "
-    "layer_no:i shard_rank:i token_start:l token_end:l attempt_id:i invocation_id:i dataset_id:i "
-    "producer_rank:i"
-)
-SCHEMA = {
-    "tensors": f"{SHARED} dtype:s shape:a bytes:s",
-    "scalar_float": f"{SHARED} value:d",
-    "scalar_int": f"{SHARED} value:l",
-    "eval_phase_boundary": "model_id:s training_iteration_id:l phase:s eval_index:i boundary_type:s "
-    "next_global_batch_id:l",
-    "iteration_metadata": "model_id:s phase:s global_batch_id:l training_iteration_id:l eval_index:i "
-    "producer_rank:i attempt_id:i status:i weights_updated:i expected_tensor_count:l",
-    "phase_metadata": "model_id:s phase:s training_iteration_id:l eval_index:i producer_rank:i "
-    "boundary_type:s global_batch_id_start:l global_batch_id_end:l expected_tensor_count:l",
-    "topology_manifest": "model_id:s manifest_json:s",
-    "capture_topology": "model_id:s producer_rank:i tp_rank:i tp_world_size:i pp_rank:i dp_rank:i cp_rank:i "
-    "vocab_partition_size:l weight_layout_json:s",
-}
-TYPES = {"s": "String", "i": "Int32", "l": "Int64", "d": "Float64", "a": "Array(Int64)"}
-
-AWKWARD = "x'); DROP TABLE t; -- \"`\\ ü/../%27 &?={a:b}\t\\'"
-
-
-def columns(kind):
-    return [(column[:-2], TYPES[column[-1]]) for column in SCHEMA[kind].split()]
-
-
-def random_rows(kind, count, seed=0, **fixed):
-    rng = random.Random(seed)
-    values = {
-        "String": lambda: rng.choice(["", "train", AWKWARD, "\0\r\n--"]) + "x" * rng.randrange(200),
-        "Int32": lambda: rng.randrange(-(2**31), 2**31),
-        "Int64": lambda: rng.randrange(-(2**63), 2**63),
-        "Float64": lambda: rng.choice([rng.random(), math.nan, -math.inf, -0.0]),
-        "Array(Int64)": lambda: [rng.randrange(2**40) for _ in range(rng.randrange(4))],
-    }
-
-    def value(name, column_type):
-        return rng.randbytes(rng.choice([0, 127, 128, 20000])) if name == "bytes" else values[column_type]()
-
-    rows = [{name: value(name, column_type) for name, column_type in columns(kind)} for _ in range(count)]
-    return [row | {"model_id": "my-run"} | fixed for row in rows]
-
-
-def keyed(**fields):
-    """A row of a table of values."""
-    zeros = {name: "" if kind == "String" else 0 for name, kind in columns("scalar_int")[:-1]}
-    return zeros | {"model_id": "my-run", "phase": "train"} | fields
-
-
-def numbered(numbers, **fields):
-    return [keyed(global_batch_id=number, value=number, **fields) for number in numbers]
-
-
-def assert_same(found, expected):
-    """In any order, and with NaN equal to itself."""
-    assert sorted(map(repr, found)) == sorted(map(repr, expected))
-
-
-def mcapture(*arguments, status=0, **variables):
-    return run("mcapture", *arguments, status=status, env=capture_environment(**variables))
 
 
 @pytest.fixture(scope="module")
 def debian(tmp_path_factory):
-    with ClickHouse(tmp_path_factory.mktemp("clickhouse"), tls=True) as started:
+    with ClickHouse(tmp_path_factory.mktemp("clickhouse")) as started:
         yield started
 
 
@@ -115,39 +54,6 @@ def server(request):
 
 
 on_both_engines = pytest.mark.parametrize("server", ["debian", "chdb"], indirect=True)
-
-
-class Site:
-    """A server, and a database and folders that are one test's own."""
-
-    def __init__(self, server, folder, stack):
-        self.server, self.folder, self.stack = server, folder, stack
-        self.database = folder.name
-        self.spool = folder / "spool"
-        self.logs = (folder / f"{number}.log" for number in itertools.count())
-
-    def rank(self, variables=None, **settings):
-        usual = {"model_id": "my-run", "host": self.server.host, "port": self.server.port}
-        usual |= {"database": self.database, "spool_dir": self.spool, "patience": 60000}
-        rank = Rank(next(self.logs), usual | settings, variables or {})
-        self.stack.callback(rank.kill)
-        return rank
-
-    def leave_in_spool(self, kind, *batches, **settings):
-        with closed_port() as port:
-            rank = self.rank(port=port, patience=0, **settings).open()
-            for rows in batches:
-                rank.add(kind, rows, flush=True)
-            return rank.close()
-
-    def send(self, port=None, status=0):
-        return mcapture("send", self.spool, "--dmi-db-port", port or self.server.port, status=status)
-
-    def spooled(self):
-        return sorted(self.spool.rglob("*.spool"))
-
-    def rows(self, kind="scalar_int"):
-        return self.server.rows(kind, self.database)
 
 
 @pytest.fixture
@@ -523,84 +429,6 @@ def test_an_attempt_follows_those_on_the_server_and_in_the_spool(site):
     with closed_port() as port:
         assert site.rank(port=port).begin() == 8
     assert site.rank(model_id="other-run").begin() == 0
-
-
-def test_the_native_port_leads_to_the_http_port(site):
-    rank = site.rank(port=site.server.native_port)
-    rank.begin()
-    assert rank.open().add("scalar_int", numbered([1])).close()["sent"] == 1
-    assert site.rows() == numbered([1])
-
-
-def test_a_forwarded_native_port_gets_advice(site):
-    advice = f"set --dmi-db-port to .* http_port, which is {site.server.port}"
-    with relay(site.server.native_port) as port, pytest.raises(Refused, match=advice):
-        site.rank(port=port).begin()
-
-
-@pytest.mark.parametrize(
-    ("port", "changes", "advice"),
-    [
-        ("native_tls_port", {}, "native protocol's port.*set --dmi-db-port to the server's https_port"),
-        ("port", {}, "does not speak TLS; set --dmi-db-port"),
-        ("tls_port", {"ca_file": ""}, "cannot trust .*--dmi-db-ca-file"),
-        ("tls_port", {"user": USER}, f"refuses the user `{USER}`.*DMI_DB_PASSWORD"),
-    ],
-    ids=["native", "plain", "authority", "password"],
-)
-def test_a_wrong_connection_is_refused_with_what_to_change(site, port, changes, advice):
-    settings = {"port": getattr(site.server, port), "tls": True, "ca_file": site.server.certificate}
-    with pytest.raises(Refused, match=advice):
-        site.rank(**settings | changes).begin()
-
-
-def test_a_plain_port_that_sits_on_the_handshake_is_refused_too(site):
-    with relay(site.server.port) as port, pytest.raises(Refused, match="does not speak TLS"):
-        site.rank(port=port, tls=True, patience=500).begin()
-
-
-def test_a_frozen_port_is_not_taken_for_a_plain_one(site):
-    rank = site.rank(port=site.server.tls_port, tls=True, ca_file=site.server.certificate, patience=500)
-    with site.server.frozen():
-        rank.begin()
-    assert "does not answer" in rank.errors
-
-
-def test_the_authority_may_come_from_the_environment(site):
-    variables = {"SSL_CERT_FILE": site.server.certificate}
-    rank = site.rank(port=site.server.tls_port, tls=True, variables=variables)
-    rank.begin()
-    assert rank.errors == ""
-
-
-def test_a_tls_port_without_tls_gets_a_hint(site):
-    rank = site.rank(port=site.server.tls_port)
-    rank.begin()
-    assert "add --dmi-db-secure" in rank.errors
-
-
-@pytest.mark.parametrize("form", ["variable", "{}", "{}\n", "\ufeff{}\r\n \r\n"], ids=ascii)
-def test_tls_with_a_password_that_is_written_nowhere(site, tmp_path_factory, form):
-    variables = {"DMI_DB_PASSWORD": PASSWORD}
-    if form != "variable":
-        variables = {"DMI_DB_PASSWORD_FILE": tmp_path_factory.mktemp("secret") / "password"}
-        variables["DMI_DB_PASSWORD_FILE"].write_bytes(form.format(PASSWORD).encode())
-    settings = {"variables": variables, "user": USER, "tls": True, "ca_file": site.server.certificate}
-    rank = site.rank(port=site.server.tls_port, capture_dir=site.folder / "files", **settings)
-    rank.begin()
-    rank.open().add("scalar_int", numbered([1])).close()
-    site.leave_in_spool("scalar_int", numbered([2]), **settings)
-
-    send = ("send", site.spool, "--dmi-db-port", site.server.tls_port)
-    wrong = mcapture(*send, status=1, DMI_DB_PASSWORD=f"{PASSWORD}!")
-    assert "refuses the user" in wrong.stderr
-    written = [path.read_bytes() for path in site.folder.rglob("*") if path.is_file()]
-    right = mcapture(*send, **variables)
-    assert_same(site.rows(), numbered([1, 2]))
-    written += [path.read_bytes() for path in site.server.folder.glob("*.log")]
-    written.append((wrong.stdout + wrong.stderr + right.stdout + right.stderr).encode())
-    for secret in (b"s3cret", base64.b64encode(f"{USER}:{PASSWORD}".encode())):
-        assert not any(secret in contents for contents in written)
 
 
 def test_mcapture_refuses_other_folders_and_wrong_command_lines(tmp_path):
