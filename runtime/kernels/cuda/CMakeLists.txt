@@ -1,6 +1,7 @@
 mplan_library(mrun_cuda_kernels
   SOURCES activation.cu assign.cu attention.cu check.cc copy.cu documents.cu fp8.cu grouped.cu head_norm.cu
-    loss.cu marks.cu norm.cu parameters.cu rope.cu routing.cu rows.cu sums.cu taps.cu tokens.cu
+    loss.cu marks.cu norm.cu norm_backward.cu parameters.cu rope.cu routing.cu rows.cu sums.cu taps.cu
+    tokens.cu
   PUBLIC CUDA::cudart
   PRIVATE fmt::fmt)
 

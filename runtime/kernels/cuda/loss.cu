@@ -141,9 +141,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kWide ? 3 : 1)
     const int col = chunk * kChunk;
     Floats values = RealLogits(loaded, col, logits.real_cols);
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      values[i] = fmaf(Exp(values[i] - stats.log_sum), multiplier, label - col == i ? -multiplier : 0.0F);
+    for (int i = 0; i < kChunk; ++i) values[i] = Exp(values[i] - stats.log_sum);
+    // One chunk of a row holds the label, so the others skip the search for it.
+    if (label >= col && label < col + kChunk) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) values[i] -= label - col == i ? 1.0F : 0.0F;
     }
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] *= multiplier;
     Store<T, kWide>(args.d_logits, blockIdx.x, col, values);
   });
 }
