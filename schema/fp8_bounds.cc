@@ -66,6 +66,8 @@ bool Fp8OperandsFit(const pb::Program& program, const pb::Op& op) {
   if (op.has_norm()) return check.CastFits(op.norm(), op.norm().out(), kNoTensor, cols(op.norm()));
   if (const pb::Quantize& cast = op.quantize(); op.has_quantize())
     return check.CastFits(cast, cast.out(), cast.transposed(), cols(cast));
+  if (const pb::Rope& rope = op.rope(); op.has_rope())
+    return check.CastFits(rope, rope.out(), rope.transposed(), cols(rope));
   if (const pb::Activation& forward = op.activation(); op.has_activation()) {
     return check.CastFits(forward, forward.out(), forward.transposed(),
                           cols(forward) / (forward.function() == pb::SWIGLU ? 2 : 1));

@@ -45,7 +45,7 @@ OpWork WorkOf(const pb::Plan& plan, const pb::Program& program, const pb::Op& op
                   (twice && !only_written ? 2 : 1);
   }
   // In place, the columns that only pass through are not touched.
-  if (op.has_rope())
+  if (op.has_rope() && op.rope().unit() == kNoTensor)
     work.bytes *= static_cast<double>(op.rope().heads() * tensor(op.rope().table()).cols()) /
                   static_cast<double>(tensor(op.rope().x()).cols());
   if (op.has_head_norm_backward()) {

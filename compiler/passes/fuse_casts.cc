@@ -8,8 +8,14 @@
 namespace mplan {
 namespace {
 
+// The fused kernel turns whole heads, in two halves of whole chunks.
+bool CanCast(const Tensors& tensors, const pb::Rope& rope) {
+  const int64_t turned = tensors.TypeOf(rope.table()).cols;
+  return rope.inverse() && (rope.head_size() == 0 || rope.head_size() == turned) && turned % 16 == 0;
+}
+
 // Makes `op` do the work of the cast that follows it, if it can.
-bool Absorb(pb::Op& op, const pb::Quantize& cast) {
+bool Absorb(const Tensors& tensors, pb::Op& op, const pb::Quantize& cast) {
   const auto take_scale = [&cast](auto& details) -> auto& {
     details.set_unit(cast.unit());
     details.set_maximum(cast.maximum());
@@ -21,6 +27,8 @@ bool Absorb(pb::Op& op, const pb::Quantize& cast) {
     take_scale(*op.mutable_activation()).set_out(cast.out());
   } else if (op.activation_backward().d_x() == cast.x()) {
     take_scale(*op.mutable_activation_backward()).set_d_x(cast.out());
+  } else if (op.rope().out() == cast.x() && CanCast(tensors, op.rope())) {
+    take_scale(*op.mutable_rope()).set_out(cast.out());
   } else {
     return false;
   }
@@ -33,7 +41,7 @@ void FuseIntoProducers(const Tensors& tensors, Graph& graph) {
   for (Instruction& next : graph.code) {
     const pb::Quantize& cast = next.op.quantize();
     if (next.op.has_quantize() && readers[cast.x()] == 1 && !fused.empty() &&
-        fused.back().phase == next.phase && Absorb(fused.back().op, cast))
+        fused.back().phase == next.phase && Absorb(tensors, fused.back().op, cast))
       continue;
     fused.push_back(std::move(next));
   }
@@ -50,6 +58,7 @@ void FuseTransposes(const Tensors& tensors, Graph& graph) {
     if (op.has_quantize()) makers[op.quantize().out()] = &op;
     if (op.has_activation()) makers[op.activation().out()] = &op;
     if (op.has_activation_backward()) makers[op.activation_backward().d_x()] = &op;
+    if (op.has_rope()) makers[op.rope().out()] = &op;
     if (!op.has_transpose() || !makers.contains(op.transpose().x())) continue;
     pb::Op& maker = *makers.at(op.transpose().x());
     const auto take_over = [&](auto& details) {
@@ -60,6 +69,7 @@ void FuseTransposes(const Tensors& tensors, Graph& graph) {
     if (maker.has_activation()) take_over(*maker.mutable_activation());
     if (maker.has_activation_backward())
       maker.mutable_activation_backward()->set_transposed(op.transpose().out());
+    if (maker.has_rope()) maker.mutable_rope()->set_transposed(op.transpose().out());
     op.clear_kind();
   }
   std::erase_if(graph.code,

@@ -161,6 +161,10 @@ void BenchMemory(const Model& model, double copy_bandwidth) {
     AddActivationBackward(c, ffn, pb::SWIGLU, {});
     FuseCast(c);
   });
+  report("rope backward to fp8", [&](Case& c) {
+    AddRope(c, {hidden.rows, model.qkv()}, rotated, head_size, {}).set_inverse(true);
+    FuseCast(c);
+  });
   report("logit stats", [&](Case& c) { AddLogitStats(c, {hidden.rows, vocab}, vocab); });
   report("cross-entropy", [&](Case& c) { AddCrossEntropy(c, {hidden.rows, vocab}, vocab, kFused); });
   report("column sum", [&](Case& c) { AddColumnSum(c, ffn); });

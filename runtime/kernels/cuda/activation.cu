@@ -124,7 +124,8 @@ __global__ void GeluBackwardKernel(ActivationBackwardArgs args) {
 }
 
 template <Nonlinearity kFunction>
-__global__ void __launch_bounds__(kTileThreads, 2) ActivationCastKernel(ActivationCastArgs args) {
+__global__ void __launch_bounds__(kTileThreads, kResidentTiles)
+    ActivationCastKernel(ActivationCastArgs args) {
   AwaitEarlierKernels();
   CastTile<false, 1>(args.result, [&](int64_t row, int64_t col, Floats* out) {
     const Floats x = LoadBf16(args.x, row, col);
@@ -134,7 +135,8 @@ __global__ void __launch_bounds__(kTileThreads, 2) ActivationCastKernel(Activati
   });
 }
 
-__global__ void __launch_bounds__(kTileThreads, 2) SwigluBackwardCastKernel(ActivationCastArgs args) {
+__global__ void __launch_bounds__(kTileThreads, kResidentTiles)
+    SwigluBackwardCastKernel(ActivationCastArgs args) {
   AwaitEarlierKernels();
   CastTile<true, 2>(args.result, [&](int64_t row, int64_t col, Floats* d_x) {
     SwigluBackward(LoadBf16(args.x, row, col), LoadBf16(args.x, row, args.d_out.cols + col),
@@ -143,7 +145,8 @@ __global__ void __launch_bounds__(kTileThreads, 2) SwigluBackwardCastKernel(Acti
 }
 
 template <Nonlinearity kFunction>
-__global__ void __launch_bounds__(kTileThreads, 2) GeluBackwardCastKernel(ActivationCastArgs args) {
+__global__ void __launch_bounds__(kTileThreads, kResidentTiles)
+    GeluBackwardCastKernel(ActivationCastArgs args) {
   AwaitEarlierKernels();
   CastTile<true, 1>(args.result, [&](int64_t row, int64_t col, Floats* d_x) {
     const Floats d_out = LoadBf16(args.d_out, row, col);
@@ -161,7 +164,7 @@ void Launch(const ActivationCastArgs& args, cudaStream_t stream) {
   const std::array backward = {SwigluBackwardCastKernel, GeluBackwardCastKernel<kGelu>,
                                GeluBackwardCastKernel<kGeluTanh>};
   Run((args.d_out ? backward : forward).at(static_cast<size_t>(args.function)),
-      TileGrid(args.result.rows, args.d_out ? args.d_out.cols : args.result.cols), stream, args);
+      CastingTile::GridOver(args.result.rows, args.d_out ? args.d_out.cols : args.result.cols), stream, args);
 }
 
 void Launch(const ActivationArgs& args, cudaStream_t stream) {

@@ -146,13 +146,15 @@ class Binder::Visitor : public ExpertBinder {
 
   Kernel operator()(const pb::Rope& op) const {
     const int64_t head_size = op.head_size() > 0 ? op.head_size() : binding_[op.table()].cols;
-    return Launcher(RopeArgs{.x = Rows(op.x()),
-                             .table = ToMatrix(Typed(op.table(), pb::F32)),
-                             .out = Like(op.x(), op.out()),
-                             .positions = Ints(op.positions()),
-                             .heads = static_cast<int>(op.heads()),
-                             .inverse = op.inverse(),
-                             .head_size = static_cast<int>(head_size)});
+    RopeArgs args{.x = Rows(op.x()),
+                  .table = ToMatrix(Typed(op.table(), pb::F32)),
+                  .positions = Ints(op.positions()),
+                  .heads = static_cast<int>(op.heads()),
+                  .inverse = op.inverse(),
+                  .head_size = static_cast<int>(head_size)};
+    if (op.unit() != kNoTensor) return Fp8Binder(binding_).Bind(op, args);
+    args.out = Like(op.x(), op.out());
+    return Launcher(args);
   }
 
   Kernel operator()(const pb::Activation& op) const {

@@ -12,10 +12,13 @@ __global__ void __launch_bounds__(kTileThreads) QuantizeKernel(QuantizeArgs args
                      [&](int64_t row, int64_t col, Floats* out) { out[0] = LoadBf16(args.x, row, col); });
 }
 
-__global__ void __launch_bounds__(kTileThreads) TransposeKernel(TransposeArgs args) {
+// Its input has one byte an element, so it needs twice the columns to read whole cache lines.
+using TransposingTile = Tile<128>;
+
+__global__ void __launch_bounds__(TransposingTile::kThreads) TransposeKernel(TransposeArgs args) {
   AwaitEarlierKernels();
   const Fp8Output& result = args.result;
-  const Place place = PlaceInTileGrid(result.cols);
+  const Place place = TransposingTile::Corner(result.cols);
   if (place.row >= result.rows || place.col >= result.cols) return;
   Patch patch;
 #pragma unroll
@@ -44,12 +47,12 @@ __global__ void Fp8NoiseKernel(Fp8NoiseArgs args) {
 }  // namespace
 
 void Launch(const QuantizeArgs& args, cudaStream_t stream) {
-  Run(args.result.is_e5m2 ? QuantizeKernel<true> : QuantizeKernel<false>, TileGrid(args.x.rows, args.x.cols),
-      stream, args);
+  Run(args.result.is_e5m2 ? QuantizeKernel<true> : QuantizeKernel<false>,
+      CastingTile::GridOver(args.x.rows, args.x.cols), stream, args);
 }
 
 void Launch(const TransposeArgs& args, cudaStream_t stream) {
-  Run(TransposeKernel, TileGrid(args.result.rows, args.result.cols), stream, args);
+  Run(TransposeKernel, TransposingTile::GridOver(args.result.rows, args.result.cols), stream, args);
 }
 
 void Launch(const UpdateScalesArgs& args, cudaStream_t stream) {

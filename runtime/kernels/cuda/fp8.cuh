@@ -11,32 +11,49 @@ namespace mplan::gpu {
 
 using Bf16 = __nv_bfloat16;
 
-inline constexpr int kTileSide = 128;
-inline constexpr int kTileThreads = (kTileSide / kChunk) * (kTileSide / kChunk);
-
 // Each row's eight bytes.
 struct Patch {
   uint2 rows[kChunk];
 };
 
-inline Grid TileGrid(int64_t rows, int64_t cols) {
-  return {dim3(CeilDiv(rows, kTileSide) * CeilDiv(cols, kTileSide)), dim3(kTileThreads)};
-}
+// A block's square of patches.
+template <int kSide>
+struct Tile {
+  static constexpr unsigned kPatches = kSide / kChunk;
+  static constexpr int kThreads = kPatches * kPatches;
 
-// The corner of this thread's patch, which may lie outside the matrix.
-__device__ inline Place PlaceInTileGrid(int64_t cols) {
-  const auto tiles_across = static_cast<unsigned>((cols + kTileSide - 1) / kTileSide);
-  const unsigned across = threadIdx.x % 8 + threadIdx.x / (kTileThreads / 2) * 8;
-  const unsigned down = threadIdx.x % (kTileThreads / 2) / 8;
-  return {int64_t{blockIdx.x / tiles_across} * kTileSide + down * kChunk,
-          int64_t{blockIdx.x % tiles_across} * kTileSide + across * kChunk};
+  static Grid GridOver(int64_t rows, int64_t cols) {
+    return {dim3(CeilDiv(rows, kSide) * CeilDiv(cols, kSide)), dim3(kThreads)};
+  }
+
+  // The corner of this thread's patch, which may lie outside the matrix.
+  __device__ static Place Corner(int64_t cols) {
+    constexpr unsigned kAcrossWarp = 8;
+    const auto tiles_across = static_cast<unsigned>((cols + kSide - 1) / kSide);
+    const unsigned strip_row = threadIdx.x / kAcrossWarp;
+    const unsigned across = threadIdx.x % kAcrossWarp + strip_row / kPatches * kAcrossWarp;
+    return {int64_t{blockIdx.x / tiles_across} * kSide + strip_row % kPatches * kChunk,
+            int64_t{blockIdx.x % tiles_across} * kSide + across * kChunk};
+  }
+};
+
+using CastingTile = Tile<64>;
+inline constexpr int kTileThreads = CastingTile::kThreads;
+// On one multiprocessor. It leaves a thread the registers for all its loads at once.
+inline constexpr int kResidentTiles = 512 / kTileThreads;
+
+// Exact for a power of two. A division has a branch, behind which the kernel's loads would wait for the unit.
+__device__ inline float ReciprocalOfUnit(float unit) {
+  return __int_as_float(2 * __float_as_int(1.0F) - __float_as_int(unit));
 }
 
 // Casts chunks, and keeps the largest magnitude among them.
 template <bool kE5m2>
 class Caster {
  public:
-  __device__ explicit Caster(const Fp8Output& result) : scale_(1 / *result.unit) {}
+  __device__ explicit Caster(const Fp8Output& result)
+      : scale_(ReciprocalOfUnit(*result.unit)),
+        known_(result.maximum != nullptr ? __ldcg(result.maximum) : INFINITY) {}
 
   // Through bf16, so that fusing a cast into its producer changes no bit.
   __device__ uint2 operator()(const Floats& exact) {
@@ -51,15 +68,17 @@ class Caster {
     return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
   }
 
-  // Every thread of the block must call it. Floats without a sign order as their bits do.
+  // Every thread of the block must call it. Atomics on one address queue up, so only a block that raises
+  // the maximum makes one. Floats without a sign order as their bits do.
   __device__ void Report(float* maximum) const {
-    if (maximum == nullptr) return;
+    if (__syncthreads_or(largest_ > known_) == 0) return;
     const float largest = BlockReduce(largest_, 0.0F, [](float a, float b) { return fmaxf(a, b); });
     if (threadIdx.x == 0) atomicMax(reinterpret_cast<int*>(maximum), __float_as_int(largest));
   }
 
  private:
   float scale_;
+  float known_;  // The maximum when this thread began.
   float largest_ = 0;
 };
 
@@ -103,28 +122,35 @@ __device__ inline void StorePatch(const Fp8Output& result, int64_t row, int64_t 
     StoreBytes(result.transposed + (col + i) * result.rows + row, turned.rows[i]);
 }
 
-// The result is `kParts` matrices side by side, and make(row, col, chunks) gives a chunk of each. The
-// kernel runs on the TileGrid of one part.
+// Each row of the result is cut into runs of `run` columns, which belong to `kParts` parts in turn.
+// make(row, col, chunks) gives the chunk at `col` of the first part, and its like in the others. The
+// kernel runs on CastingTile's grid over one part.
 template <bool kE5m2, int kParts>
-__device__ void CastTile(const Fp8Output& result, const auto& make) {
+__device__ void CastTile(const Fp8Output& result, unsigned run, const auto& make) {
   const int64_t cols = result.cols / kParts;
-  const Place place = PlaceInTileGrid(cols);
+  const Place place = CastingTile::Corner(cols);
   Caster<kE5m2> cast(result);
   if (place.row < result.rows && place.col < cols) {
+    const int64_t col = place.col + static_cast<unsigned>(place.col) / run * run * (kParts - 1);
     Patch patches[kParts];
     // Past the end the last row is repeated: without a branch, all loads can start together.
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       Floats chunks[kParts];
-      make(min(place.row + i, result.rows - 1), place.col, chunks);
+      make(min(place.row + i, result.rows - 1), col, chunks);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) patches[part].rows[i] = cast(chunks[part]);
     }
 #pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      StorePatch(result, place.row, part * cols + place.col, patches[part]);
+    for (int part = 0; part < kParts; ++part) StorePatch(result, place.row, col + part * run, patches[part]);
   }
   cast.Report(result.maximum);
+}
+
+// With the parts side by side.
+template <bool kE5m2, int kParts>
+__device__ void CastTile(const Fp8Output& result, const auto& make) {
+  CastTile<kE5m2, kParts>(result, result.cols / kParts, make);
 }
 
 __device__ inline Floats LoadBf16(const Matrix& matrix, int64_t row, int64_t col) {

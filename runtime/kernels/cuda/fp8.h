@@ -45,6 +45,13 @@ struct NormCastArgs {
 };
 void Launch(const NormCastArgs& args, cudaStream_t stream);
 
+// Rows hold whole heads, which turn in full and have a multiple of 16 columns. The result is E5M2.
+struct RopeCastArgs {
+  RopeArgs rope;
+  Fp8Output result;
+};
+void Launch(const RopeCastArgs& args, cudaStream_t stream);
+
 struct UpdateScalesArgs {
   Fp8Scale* scales;
   int64_t count;

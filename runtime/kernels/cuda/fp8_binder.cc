@@ -59,6 +59,16 @@ Kernel Fp8Binder::Bind(const pb::Norm& op, const NormArgs& norm) const {
   return Launcher(NormCastArgs{.norm = norm, .result = result});
 }
 
+Kernel Fp8Binder::Bind(const pb::Rope& op, const RopeArgs& rope) const {
+  Input(op.x());
+  RequireWide(binding_[op.table()]);
+  const Fp8Output result = Result(op.out(), op.transposed(), op.unit(), op.maximum());
+  const int64_t size = rope.table.cols;
+  if (!result.is_e5m2 || rope.head_size != size || size % 16 != 0 || result.cols % size != 0)
+    throw NoFastKernel("a fused RoPE writes only E5M2, and turns whole heads of a multiple of 16 columns");
+  return Launcher(RopeCastArgs{.rope = rope, .result = result});
+}
+
 Kernel Fp8Binder::Bind(const pb::UpdateScales& op) const {
   const View scales = Typed(op.scales(), pb::F32);
   return Launcher(UpdateScalesArgs{.scales = scales.As<Fp8Scale>(), .count = scales.rows});

@@ -15,6 +15,7 @@ class Fp8Binder : OperandFinder {
   Kernel Bind(const pb::Activation& op) const;
   Kernel Bind(const pb::ActivationBackward& op) const;
   Kernel Bind(const pb::Norm& op, const NormArgs& norm) const;
+  Kernel Bind(const pb::Rope& op, const RopeArgs& rope) const;
   Kernel Bind(const pb::UpdateScales& op) const;
 
  private:

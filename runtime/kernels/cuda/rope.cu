@@ -1,5 +1,5 @@
 // Rotary positions.
-#include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/cuda/fp8.cuh"
 
 namespace mplan::gpu {
 namespace {
@@ -12,6 +12,22 @@ __global__ void RopeTableKernel(RopeTableArgs args) {
   if (position >= args.out.rows) return;
   const float angle = static_cast<float>(position) * args.frequencies[i];
   sincosf(angle, args.out.At<float>(position, half + i), args.out.At<float>(position, i));
+}
+
+// The products that may fuse are spelt out, so that a cast after the turn changes none of its bits.
+template <bool kWide>
+__device__ void Turn(const RopeArgs& args, int64_t row, unsigned within, Floats& first, Floats& second) {
+  const unsigned half = args.table.cols / 2;
+  const float* angles = args.table.At<float>(args.positions[row], within);
+  const Floats cosines = Unpack(Load<kWide>(angles, half - within));
+  const Floats sines = Unpack(Load<kWide>(angles + half, half - within));
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const float sine = args.inverse ? -sines[i] : sines[i];
+    const float a = first[i], b = second[i];
+    first[i] = fmaf(a, cosines[i], -(b * sine));
+    second[i] = fmaf(b, cosines[i], a * sine);
+  }
 }
 
 // A thread takes a chunk from each half of one head.
@@ -27,26 +43,39 @@ __global__ void RopeKernel(RopeArgs args) {
   const unsigned col = static_cast<unsigned>(place.col) / padded_half * args.head_size + within;
   const int left = half - within;
 
-  const float* angles = args.table.At<float>(args.positions[row], within);
-  const Floats first = Unpack(Load<kWide>(args.x.At<T>(row, col), left));
-  const Floats second = Unpack(Load<kWide>(args.x.At<T>(row, col + half), left));
-  const Floats cosines = Unpack(Load<kWide>(angles, left));
-  const Floats sines = Unpack(Load<kWide>(angles + half, left));
-  Floats new_first, new_second;
+  Floats first = Unpack(Load<kWide>(args.x.At<T>(row, col), left));
+  Floats second = Unpack(Load<kWide>(args.x.At<T>(row, col + half), left));
+  Turn<kWide>(args, row, within, first, second);
+  Store<kWide>(args.out.At<T>(row, col), left, first);
+  Store<kWide>(args.out.At<T>(row, col + half), left, second);
+}
+
+__global__ void __launch_bounds__(kTileThreads, kResidentTiles) RopeCastKernel(RopeCastArgs args) {
+  AwaitEarlierKernels();
+  const RopeArgs& rope = args.rope;
+  const unsigned half = rope.head_size / 2;
+  CastTile<true, 2>(args.result, half, [&](int64_t row, int64_t col, Floats* out) {
+    const Floats first = LoadBf16(rope.x, row, col), second = LoadBf16(rope.x, row, col + half);
+    // The values' heads are turned too, and that is thrown away: a branch would hold back the next loads.
+    Floats turned[2] = {first, second};
+    Turn<true>(rope, row, static_cast<unsigned>(col) % rope.head_size, turned[0], turned[1]);
+    const bool turns = col < rope.heads * rope.head_size;
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const float sine = args.inverse ? -sines[i] : sines[i];
-    new_first[i] = first[i] * cosines[i] - second[i] * sine;
-    new_second[i] = second[i] * cosines[i] + first[i] * sine;
-  }
-  Store<kWide>(args.out.At<T>(row, col), left, new_first);
-  Store<kWide>(args.out.At<T>(row, col + half), left, new_second);
+    for (int i = 0; i < kChunk; ++i) {
+      out[0][i] = turns ? turned[0][i] : first[i];
+      out[1][i] = turns ? turned[1][i] : second[i];
+    }
+  });
 }
 
 }  // namespace
 
 void Launch(const RopeTableArgs& args, cudaStream_t stream) {
   Run(RopeTableKernel, FlatGrid(args.out.rows * args.out.cols / 2), stream, args);
+}
+
+void Launch(const RopeCastArgs& args, cudaStream_t stream) {
+  Run(RopeCastKernel, CastingTile::GridOver(args.result.rows, args.result.cols / 2), stream, args);
 }
 
 void Launch(const RopeArgs& args, cudaStream_t stream) {

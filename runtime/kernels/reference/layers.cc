@@ -128,6 +128,8 @@ void Run(const pb::Rope& op, const Arena& arena) {
   const at::Tensor first = pairs.select(2, 0);
   const at::Tensor second = pairs.select(2, 1);
   pairs.copy_(at::stack({first * cos - second * sin, second * cos + first * sin}, 2));
+  if (op.unit() != kNoTensor)
+    return StoreCast({op.unit(), op.maximum(), op.out(), op.transposed()}, out, arena);
   arena.Store(op.out(), out);
 }
 

@@ -17,10 +17,7 @@ from support.product import run
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["shard", "differentiate", "recompute", "fuse", "casts", "overlap", "taps", "optimizer", "streams"],
-)
+@pytest.mark.parametrize("name", sorted(path.stem for path in HERE.glob("expected/*.txt")))
 def test_printed_ir(name):
     path = HERE / "expected" / f"{name}.txt"
     head, expected = path.read_text().split("\n\n", 1)

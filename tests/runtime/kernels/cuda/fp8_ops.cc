@@ -52,6 +52,8 @@ void FuseCast(Case& c, Layouts layouts) {
     last.mutable_norm()->set_out(c.Poisoned(pb::E4M3, ShapeOf(c, last.norm().out())));
   } else if (last.has_activation()) {
     SetResults(c, *last.mutable_activation(), ShapeOf(c, last.activation().out()), pb::E4M3, layouts);
+  } else if (last.has_rope()) {
+    SetResults(c, *last.mutable_rope(), ShapeOf(c, last.rope().out()), pb::E5M2, layouts);
   } else {
     pb::ActivationBackward& op = *last.mutable_activation_backward();
     const Shape shape = ShapeOf(c, op.d_x());

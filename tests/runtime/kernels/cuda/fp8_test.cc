@@ -46,6 +46,7 @@ TEST_F(Fp8Casts, Transpose) {
 
 TensorId ResultOf(const pb::Op& op) {
   if (op.has_norm()) return op.norm().out();
+  if (op.has_rope()) return op.rope().out();
   return op.has_activation() ? op.activation().out() : op.activation_backward().d_x();
 }
 
@@ -63,9 +64,10 @@ void ExpectFusionChangesNoBit(Device& gpu, const std::function<void(Case&)>& bui
   const Image ours = BoundCase(gpu, fused).Run(/*as_graph=*/true);
   EXPECT_TRUE(fused.Values(ours, ResultOf(op)) == apart.Values(expected, cast.out()));
   // At most one of each is present.
-  const TensorId maximum =
-      op.norm().maximum() + op.activation().maximum() + op.activation_backward().maximum();
-  const TensorId transposed = op.activation().transposed() + op.activation_backward().transposed();
+  const TensorId maximum = op.norm().maximum() + op.activation().maximum() +
+                           op.activation_backward().maximum() + op.rope().maximum();
+  const TensorId transposed =
+      op.activation().transposed() + op.activation_backward().transposed() + op.rope().transposed();
   EXPECT_EQ(fused.First<float>(ours, maximum), apart.First<float>(expected, cast.maximum()));
   EXPECT_TRUE(op.has_norm() || fused.Values(ours, transposed) == apart.Values(expected, cast.transposed()));
 }
@@ -81,6 +83,23 @@ TEST_F(Fp8Casts, FusedIntoTheirProducers) {
       ExpectFusionChangesNoBit(*gpu_, [&](Case& c) { AddActivationBackward(c, shape, function, {}); });
     }
   }
+}
+
+TEST_F(Fp8Casts, FusedIntoTheGradientOfRope) {
+  for (const Shape shape : kShapes) {
+    for (const int size : {16, 80, 128}) {
+      SCOPED_TRACE(size);
+      ExpectFusionChangesNoBit(
+          *gpu_, [&](Case& c) { AddRope(c, {shape.rows, 5L * size}, 3, size, {}).set_inverse(true); });
+    }
+  }
+}
+
+TEST_F(Fp8Casts, AMaximumNeverFalls) {
+  Case c(pb::BF16);
+  const pb::Quantize& op = AddQuantize(c, c.Normal(kShapes.back()), pb::E4M3);
+  c.Set(op.maximum(), 0, 0, 100);
+  EXPECT_EQ(c.First<float>(BoundCase(*gpu_, c).Run(), op.maximum()), 100);
 }
 
 TEST_F(Fp8Casts, ScalesAreFilledAndUpdated) {
