@@ -107,6 +107,11 @@ StoredPlan LoadPlan(const std::filesystem::path& path) {
 
 void SavePlan(const pb::Plan& plan, const std::filesystem::path& path) { SaveFile(EncodePlan(plan), path); }
 
+void RequireWritableFolder(std::string_view what, const std::filesystem::path& path) {
+  if (access((path.parent_path() / ".").c_str(), W_OK) != 0)
+    throw Error("cannot write the {} {}: {}", what, path.string(), std::generic_category().message(errno));
+}
+
 void SaveFile(std::string_view bytes, const std::filesystem::path& path) {
   std::error_code ignored;
   const auto status = std::filesystem::status(path, ignored);

@@ -34,4 +34,7 @@ StoredPlan LoadPlan(const std::filesystem::path& path);
 void SavePlan(const pb::Plan& plan, const std::filesystem::path& path);
 void SaveFile(std::string_view bytes, const std::filesystem::path& path);
 
+// For a file that is saved only after long work. The error calls it "the `what`".
+void RequireWritableFolder(std::string_view what, const std::filesystem::path& path);
+
 }  // namespace mplan

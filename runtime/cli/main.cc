@@ -2,6 +2,7 @@
 #include <charconv>
 
 #include "runtime/cli/libraries.h"
+#include "runtime/cli/profile.h"
 #include "runtime/cli/rehearse.h"
 #include "runtime/cli/run.h"
 #include "schema/cli/program.h"
@@ -93,9 +94,7 @@ int Main(int argc, char** argv) {
     throw Error("the metrics would be appended to the plan {}; give --metrics a name such as metrics.jsonl",
                 options.metrics->string());
   }
-  if (options.profile && LooksLikePlan(options.trace))
-    throw Error("the trace would replace the plan {}; give --trace a name such as trace.json",
-                options.trace.string());
+  if (options.profile) RequireTracePath(options.trace);
   if (!options.rehearse) return RunPlan(options);
   Rehearse(options);
   return 0;

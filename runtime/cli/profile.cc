@@ -1,14 +1,19 @@
 #include "runtime/cli/profile.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <regex>
 #include <set>
+#include <system_error>
 
 #include "runtime/checkpoint/file.h"
+#include "schema/error.h"
+#include "schema/plan_file.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -70,6 +75,24 @@ void PrintTable(std::string_view heading, std::span<const Total> totals, double 
   }
 }
 
+void PrintShares(const Rank& rank, const Profiler::Step& step) {
+  double in_ops = 0;
+  double communicating = 0;
+  for (const Profiler::Span& span : step.spans) {
+    if (span.op->stream != 0) continue;
+    in_ops += span.seconds;
+    if (span.op->communicates) communicating += span.seconds;
+  }
+  const auto percent = [&step](double seconds) { return 100 * std::max(seconds, 0.0) / step.seconds; };
+  fmt::print(
+      "\nrank {}'s last step took {:.3f} ms with its time stamps, of which {:.1f}% in the main stream's ops\n"
+      "that stream spent {:.1f}% computing, {:.1f}% communicating, {:.1f}% in stamps and {:.1f}% between "
+      "ops\n",
+      rank.index(), 1e3 * step.seconds, percent(in_ops), percent(in_ops - communicating),
+      percent(communicating), percent(step.stamp_seconds),
+      percent(step.seconds - in_ops - step.stamp_seconds));
+}
+
 }  // namespace
 
 std::filesystem::path TracePath(const std::filesystem::path& wanted, int rank) {
@@ -78,15 +101,27 @@ std::filesystem::path TracePath(const std::filesystem::path& wanted, int rank) {
       fmt::format(".rank-{}{}", rank, wanted.extension().string()));
 }
 
+void RequireTracePath(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const bool is_plan = LooksLikePlan(path);
+  if (is_plan || (path.extension() == ".toml" && exists(path, ignored))) {
+    throw Error("the trace would replace the {} {}; give --trace a name such as trace.json",
+                is_plan ? "plan" : "config", path.string());
+  }
+  if (!path.has_filename() || is_directory(path, ignored))
+    throw Error("--trace `{}` names no file; give it a name such as trace.json", path.string());
+  // An existing file is written in place, whatever its folder allows.
+  if (!exists(path, ignored)) {
+    RequireWritableFolder("trace", path);
+  } else if (access(path.c_str(), W_OK) != 0) {
+    throw Error("cannot write the trace {}: {}", path.string(), std::generic_category().message(errno));
+  }
+}
+
 void PrintProfile(const Rank& rank, const Device& device, const Profiler::Step& step) {
   const Roofline roofline{.flops = device.PeakFlops(rank.plan().training().dtype()).value_or(0),
                           .bytes_per_second = device.PeakBytesPerSecond().value_or(0)};
-  double on_main_stream = 0;
-  for (const Profiler::Span& span : step.spans) on_main_stream += span.op->stream == 0 ? span.seconds : 0;
-  fmt::print(
-      "\nrank {}'s last step took {:.3f} ms with its time stamps, of which {:.1f}% in the main stream's "
-      "ops\n",
-      rank.index(), 1e3 * step.seconds, 100 * on_main_stream / step.seconds);
+  PrintShares(rank, step);
   if (roofline.flops > 0 && roofline.bytes_per_second > 0) {
     fmt::print("the roofline is the data sheet's: {:.0f} TFLOP/s and {:.0f} GB/s\n", roofline.flops / 1e12,
                roofline.bytes_per_second / 1e9);

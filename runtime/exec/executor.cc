@@ -158,7 +158,8 @@ Profiler::Op Executor::Describe(const pb::Block& block, const pb::Op& op, bool a
           .stream = static_cast<int>(op.stream()),
           .work = communicates ? OpWork{} : WorkOf(rank_.plan(), rank_.program(), op, accumulates),
           .planned = &op,
-          .accumulates = accumulates};
+          .accumulates = accumulates,
+          .communicates = communicates};
 }
 
 // On a GPU each mark is a kernel, so only the ops that can hang get them.

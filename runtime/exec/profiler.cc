@@ -87,6 +87,8 @@ Profiler::Step Profiler::LatestStep() const {
       begin = stamp;
       continue;
     }
+    if (ops_[stamp.label / 2].stream == 0)
+      step.stamp_seconds += stamp_seconds_ + std::min(stamp_seconds_, SecondsBetween(begin, stamp));
     step.spans.push_back({.op = &ops_[stamp.label / 2],
                           .start = SecondsBetween(stamps.front(), begin),
                           .seconds = std::max(SecondsBetween(begin, stamp) - stamp_seconds_, 0.0)});

@@ -21,6 +21,7 @@ class Profiler {
     OpWork work;
     const pb::Op* planned = nullptr;
     bool accumulates = false;
+    bool communicates = false;
   };
   struct Span {
     const Op* op = nullptr;
@@ -28,7 +29,8 @@ class Profiler {
     double seconds = 0;
   };
   struct Step {
-    double seconds = 0;  // Of all of it, the stamps included.
+    double seconds = 0;        // Of all of it, the stamps included.
+    double stamp_seconds = 0;  // What the main stream's stamps took.
     std::vector<Span> spans;
   };
 
