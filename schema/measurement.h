@@ -9,6 +9,9 @@
 
 namespace mplan {
 
+// The share of a link's peak rate that a large collective reaches.
+inline constexpr double kLinkEfficiency = 0.8;
+
 // All that an op's time mostly depends on. Experts' rows are counted as under even routing.
 struct KernelShape {
   std::string op;

@@ -4,17 +4,29 @@
 #include <cmath>
 #include <limits>
 
+#include "compiler/config/text.h"
+
 namespace mplan {
 namespace {
 
 // A distance of 1 is a factor of e in time, or of e squared in one size.
 constexpr double kSizeWeight = 0.5;
-// These two are added to the squared distance. Within the first, samples count about alike, which evens out
-// their noise.
+// Added to the squared distance. Within it, samples count about alike, which evens out their noise.
 constexpr double kBlur = 0.02;
-constexpr double kOtherFlavour = 4;
+// The distance for each word that only one of two flavours has.
+constexpr double kOtherWord = 2;
 
 double Square(double value) { return value * value; }
+
+std::vector<std::string> WordsOf(const std::string& flavour) {
+  return flavour == "plain" ? std::vector<std::string>() : Words(flavour, "+");
+}
+
+double Distance(const std::vector<std::string>& one, const std::vector<std::string>& other) {
+  const auto shared = std::ranges::count_if(
+      one, [&other](const std::string& word) { return std::ranges::find(other, word) != other.end(); });
+  return kOtherWord * static_cast<double>(std::ssize(one) + std::ssize(other) - 2 * shared);
+}
 
 }  // namespace
 
@@ -26,7 +38,7 @@ KernelCorrections::Place KernelCorrections::PlaceOf(const KernelShape& shape, do
 
 void KernelCorrections::Add(const KernelTime& time, double formula_seconds) {
   const Sample sample{.place = PlaceOf(time.shape, formula_seconds),
-                      .flavour = time.flavour,
+                      .flavour = WordsOf(time.flavour),
                       .log_ratio = std::log(time.seconds / formula_seconds)};
   by_op_[{time.shape.op, time.shape.type}].push_back(sample);
   if (time.shape.depth == 0) by_op_[{"", time.shape.type}].push_back(sample);
@@ -38,10 +50,11 @@ double KernelCorrections::Ratio(const KernelShape& shape, const std::string& fla
   if (found == by_op_.end() && shape.depth == 0) found = by_op_.find({"", shape.type});
   if (found == by_op_.end()) return 1;
   const Place place = PlaceOf(shape, formula_seconds);
+  const std::vector<std::string> words = WordsOf(flavour);
   double weights = 0;
   double sum = 0;
   for (const Sample& sample : found->second) {
-    double squared = kBlur + (sample.flavour == flavour ? 0 : kOtherFlavour);
+    double squared = kBlur + Square(Distance(words, sample.flavour));
     for (size_t i = 0; i < place.size(); ++i) squared += Square(place[i] - sample.place[i]);
     // Steep enough that the many far samples do not outweigh the few near ones.
     const double weight = 1 / (squared * squared * squared);

@@ -27,7 +27,7 @@ class KernelCorrections {
   using Place = std::array<double, 5>;
   struct Sample {
     Place place;
-    std::string flavour;
+    std::vector<std::string> flavour;  // Its words.
     double log_ratio = 0;
   };
 

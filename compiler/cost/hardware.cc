@@ -16,7 +16,7 @@ constexpr Efficiencies kMrun = {.gemm = 0.69,
                                 .fp8_gemm = 0.63,
                                 .attention = 0.83,
                                 .memory = 0.88,
-                                .link = 0.8,
+                                .link = kLinkEfficiency,
                                 .kernel_seconds = 2e-6,
                                 .interference = 0.15};
 constexpr Efficiencies kMegatron = {.gemm = 0.66,

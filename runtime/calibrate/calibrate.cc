@@ -1,9 +1,6 @@
 #include "runtime/calibrate/calibrate.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstdio>
 #include <sstream>
 #include <system_error>
@@ -125,9 +122,7 @@ void RequireNewFile(const std::filesystem::path& path) {
   }
   if (exists(path, ignored))
     throw Error("{} exists, and the profile would replace it; give --calibrate a new name", path.string());
-  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() / "." : ".";
-  if (access(folder.c_str(), W_OK) != 0)
-    throw Error("cannot write the profile {}: {}", path.string(), std::generic_category().message(errno));
+  RequireWritableFolder("profile", path);
 }
 
 void Calibrate(const Calibration& run, const std::filesystem::path& path) {
@@ -146,6 +141,8 @@ void Calibrate(const Calibration& run, const std::filesystem::path& path) {
   SaveFile(ProfileText(device, run.rank.plan(), kernels, links), path);
   Say(run, fmt::format("wrote {}, with {} kernels and {} collectives; name it in `cluster.profile`",
                        path.string(), FormatCount(std::ssize(kernels)), FormatCount(std::ssize(links))));
+  if (run.seat.world == 1)
+    Say(run, "one rank cannot see its cluster, so set `gpus_per_node` and the links' rates in that file");
 }
 
 }  // namespace mplan

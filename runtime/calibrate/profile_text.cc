@@ -53,7 +53,7 @@ std::string LinkKeys(const std::vector<CollectiveTime>& links) {
     if (time.nodes == time.members) across = std::max(across, rate);
   }
   const auto key = [](std::string_view name, double rate, std::string_view needs) {
-    return rate > 0 ? Rate(name, rate, "the best that was measured")
+    return rate > 0 ? Rate(name, rate / kLinkEfficiency, "the peak that the best measurement implies")
                     : fmt::format("# Set `{}` yourself, or calibrate on {}.\n", name, needs);
   };
   return key("nvlink_gb_per_s", within / 1e9, "several GPUs of a node") +
@@ -76,8 +76,10 @@ std::string ProfileText(const Device& device, const pb::Plan& groups, const std:
   return fmt::format(
              "# Written by `mrun --calibrate`, on {} x {} ranks. Name this file in `cluster.profile`.\n\n",
              WorldSize(groups) / ranks_per_node, ranks_per_node) +
-         fmt::format("[cluster]\ngpus_per_node = {}\n", ranks_per_node) + DeviceKeys(device, kernels) +
-         LinkKeys(links) +
+         fmt::format(
+             "[cluster]\ngpus_per_node = {}{}\n", ranks_per_node,
+             WorldSize(groups) == 1 ? "  # only one rank ran: set it to the GPUs of your nodes" : "") +
+         DeviceKeys(device, kernels) + LinkKeys(links) +
          fmt::format("\n[cluster.measured]\ndevice = {}\n", nlohmann::json(device.Name()).dump()) +
          List("collectives", kCollectiveColumns, links) + List("kernels", kKernelColumns, kernels);
 }

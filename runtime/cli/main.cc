@@ -84,6 +84,8 @@ int Main(int argc, char** argv) {
   AddCaptureFlags(app, options.capture);
   app.callback([&options] {
     if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
+    if (options.calibrate && options.calibrate->empty())
+      throw CLI::ValidationError("--calibrate", "expected a file name");
     if (options.plan.empty() && options.local)
       throw CLI::RequiresError("--local", "a plan, for its number of ranks");
     if (options.device.share_gpu && options.device.kind == "cpu")

@@ -51,6 +51,17 @@ SMALL += " model.seq_length=80 train.micro_batch=1 train.global_batch=4"
 TINY = SMALL + " model.hidden=64 model.ffn_hidden=160 model.seq_length=48 train.global_batch=12"
 EXPERTS = " model.moe.experts=4 model.ffn_hidden=128" + BALANCED
 
+
+def shaped(**model: int) -> str:
+    return "".join(f" model.{key}={value}" for key, value in model.items())
+
+
+GPT2_XL = shaped(layers=12, hidden=1600, heads=25, ffn_hidden=6400)
+QWEN2_SMALL = shaped(layers=24, hidden=896, heads=14, kv_heads=2, ffn_hidden=4864, vocab=151936)
+QWEN2_MEDIUM = shaped(layers=28, hidden=1536, heads=12, kv_heads=2, ffn_hidden=8960, vocab=151936)
+OLMOE = shaped(layers=4, hidden=2048, heads=16, ffn_hidden=1024, vocab=50304)
+OLMOE += " model.moe.experts=64 model.moe.top_k=8"
+
 RUNS = {
     "cuda": [
         Run("llama2-7b-8l", LLAMA_8L),
@@ -78,6 +89,10 @@ RUNS = {
         Run("llama2-70b, rehearsed", "llama2-70b", NODES + "16", stage=0),
         Run("llama2-70b, fp8, rehearsed", "llama2-70b", NODES + "16" + FP8 + SELECTIVE, stage=3),
         Run("mixtral-8x7b, rehearsed", "mixtral-8x7b", NODES + "32 optimizer.min_lr=0" + BALANCED, stage=0),
+        Run("GPT-2 XL, 12 layers", "gpt2-124m", "train.micro_batch=8 train.global_batch=64" + GPT2_XL),
+        Run("Qwen2 0.5B's shape", LLAMA_8L, "train.micro_batch=2" + QWEN2_SMALL),
+        Run("Qwen2 1.5B's shape, fp8", LLAMA_8L, "train.global_batch=4" + QWEN2_MEDIUM + FP8),
+        Run("OLMoE's shape, 4 layers", LLAMA_8L, "train.micro_batch=2" + OLMOE + BALANCED),
     ],
     "cpu": [
         Run("small", LLAMA_8L, SMALL),

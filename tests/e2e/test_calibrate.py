@@ -44,6 +44,7 @@ def profile(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrated")
     result = run("mrun", "--device", "cpu", "--calibrate", cwd=folder, env=clean_environment())
     assert result.stderr == ""
+    assert "set `gpus_per_node`" in result.stdout
     return folder / "calibrated.toml"
 
 
@@ -99,6 +100,17 @@ def test_a_measured_shape_gets_its_time_and_others_their_neighbours(tmp_path):
     assert long[1] < between[1] < short[1]
     assert attention_seconds(1024, "fp16") == short
     assert attention_seconds(1024, "fp32")[1] == 1
+
+
+def test_an_unmeasured_flavour_follows_the_most_similar_one(tmp_path):
+    def seconds(*flavours):
+        lines = [f"attention bf16 {flavour} 32 1024 1024 128 33554432 {time}" for flavour, time in flavours]
+        settings = BF16 | {"cluster.gpus_per_node": 2, "parallel.context": 2, "train.micro_batch": 1}
+        settings |= {"model.hidden": 4096, "model.heads": 32, "model.seq_length": 2048}
+        return activities(tmp_path, settings | write_profile(tmp_path, kernels=lines))["attention"]
+
+    # The run's attention takes gathered keys, and has no dropout.
+    assert seconds(("plain", 1000), ("token_ids", 2000)) == pytest.approx(seconds(("plain", 1000)), rel=0.02)
 
 
 def test_a_collective_follows_the_measured_group_that_is_most_like_its_own(tmp_path):
@@ -179,7 +191,8 @@ def test_ranks_time_each_collective_within_and_across_nodes(tmp_path, device):
         rates = [
             int(line[3]) / 2 / float(line[4]) for line in lines if line[:3] == ["all_gather", "2", nodes]
         ]
-        assert cluster[key] == pytest.approx(max(max(rates) / unit, 0.001), rel=1e-3)
+        # The keys are peaks, of which the prediction takes 80%.
+        assert cluster[key] == pytest.approx(max(max(rates) / 0.8 / unit, 0.001), rel=1e-3)
     config = write_config(tmp_path, BF16 | shape | {"cluster.profile": str(path)})
     assert run("mplan", "explain", config).stdout.count("(measured)") == 2
 
@@ -204,6 +217,7 @@ def test_it_refuses_before_it_measures(tmp_path):
     assert "is a plan; use `mrun" in refusal("--calibrate", plan)
     assert "run.toml exists" in refusal("--calibrate", "run.toml")
     assert "No such file or directory" in refusal("--calibrate", "missing/site.toml")
+    assert "--calibrate: expected a file name" in refusal("--calibrate", "", status=2)
     assert "LOCAL_WORLD_SIZE" in refusal("--calibrate", RANK=0, WORLD_SIZE=2)
     assert "the same number" in refusal("--calibrate", RANK=0, WORLD_SIZE=3, LOCAL_RANK=0, LOCAL_WORLD_SIZE=2)
     assert "a plan" in refusal("--calibrate", "--local", status=2)
