@@ -1,133 +1,51 @@
 #include "runtime/capture/settings.h"
 
-#include <algorithm>
-#include <cctype>
-#include <charconv>
-#include <cstdlib>
+#include <fmt/format.h>
 
+#include <algorithm>
+
+#include "runtime/capture/fixed_choices.h"
 #include "runtime/data/expand_path.h"
 #include "schema/error.h"
+#include "schema/shell_quote.h"
 
 namespace mplan {
 namespace {
 
-constexpr CaptureFlag kEnable = {"--dmi-enable", "DMI_ENABLE", "",
-                                 "Switch capture on; =false switches it off"};
-constexpr CaptureFlag kFolder = {"--capture-dir", "DMI_CAPTURE_DIR", "DIR",
-                                 "Capture, to files in this folder"};
-constexpr CaptureFlag kHooks = {"--dmi-hook-selection", "DMI_HOOK_SELECTION", "HOOK,...",
-                                "Choose among the plan's hooks; default: all of them"};
-constexpr CaptureFlag kModel = {"--dmi-model-id", "DMI_MODEL_ID", "ID",
-                                "What tells this run's rows from others; default: the plan's name"};
-constexpr CaptureFlag kHost = {"--dmi-db-host", "DMI_DB_HOST", "HOST", "The ClickHouse server; empty: none"};
-constexpr CaptureFlag kPort = {"--dmi-db-port", "DMI_DB_PORT", "PORT", "Default: 8123, or 8443 with TLS"};
-constexpr CaptureFlag kDatabase = {"--dmi-db-database", "DMI_DB_DATABASE", "NAME", "Default: default"};
-constexpr CaptureFlag kTable = {"--dmi-clickhouse-table", "DMI_CLICKHOUSE_TABLE", "NAME",
-                                "Default: dmi_training_tensors"};
-constexpr CaptureFlag kUser = {"--dmi-db-user", "DMI_DB_USER", "NAME",
-                               "The password comes from DMI_DB_PASSWORD or DMI_DB_PASSWORD_FILE"};
-constexpr CaptureFlag kTls = {"--dmi-db-secure", "DMI_DB_SECURE", "", "Connect with TLS"};
-constexpr CaptureFlag kAuthority = {"--dmi-db-ca-file", "DMI_DB_CA_FILE", "FILE",
-                                    "The authority that signed the server's certificate"};
-constexpr CaptureFlag kSpool = {"--dmi-spool-dir", "DMI_SPOOL_DIR", "DIR",
-                                "Where rows wait for the server; default: capture-spool"};
+using Given = CaptureRequest::Given;
 
-constexpr std::array kFlags = {kEnable,   kFolder, kHooks, kModel, kHost,      kPort,
-                               kDatabase, kTable,  kUser,  kTls,   kAuthority, kSpool};
+constexpr std::array kServerFlags = {dmi::kPort, dmi::kDatabase,  dmi::kTable, dmi::kUser,
+                                     dmi::kTls,  dmi::kAuthority, dmi::kSpool};
 
-// A file of variables may add a space to a value, or a carriage return.
-std::string Trimmed(const std::string& text) {
-  constexpr const char* kSpaces = " \t\r\n";
-  const size_t first = text.find_first_not_of(kSpaces);
-  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kSpaces) + 1 - first);
+template <typename Names>
+std::string HaveNoEffect(const Names& names) {
+  return fmt::format("{} {} no effect", fmt::join(names, ", "), names.size() == 1 ? "has" : "have");
 }
 
-struct Given {
-  std::string value;
-  std::string_view source;  // The flag or the variable.
-  bool is_flag = false;
-};
-
-class Request {
- public:
-  explicit Request(const GivenCaptureFlags& flags) : flags_(flags) {}
-
-  // An empty value takes a sink away, and otherwise says nothing.
-  std::optional<Given> Find(const CaptureFlag& flag) const {
-    const bool may_be_empty = flag.name == kHost.name || flag.name == kFolder.name;
-    if (const auto found = flags_.find(flag.name);
-        found != flags_.end() && (may_be_empty || !found->second.empty()))
-      return Given{.value = found->second, .source = flag.name, .is_flag = true};
-    const char* value = std::getenv(std::string(flag.variable).c_str());
-    if (value == nullptr || (Trimmed(value).empty() && !may_be_empty)) return std::nullopt;
-    return Given{.value = Trimmed(value), .source = flag.variable};
+// It repeats all the choices, or else following one command would undo another.
+std::string HowToCompile(const pb::Plan& plan, const std::filesystem::path& plan_path, HookSet lacking,
+                         const std::vector<FixedChoice>& choices = {}) {
+  std::string command = "mplan compile CONFIG";
+  if (!lacking.empty()) {
+    lacking.merge(ToHooks(plan.capture().train_hooks()));
+    command += " --set capture.hooks=" + JoinHooks(lacking);
   }
-
-  void Text(const CaptureFlag& flag, const std::string& planned, std::string& field) const {
-    if (const std::optional<Given> given = Find(flag)) {
-      field = given->value;
-    } else if (!planned.empty()) {
-      field = planned;
-    }
+  for (const FixedChoice& choice : choices) {
+    if (!choice.setting.empty()) command += " --set " + choice.setting;
   }
-
-  void Path(const CaptureFlag& flag, const std::string& planned, std::filesystem::path& field) const {
-    if (const std::optional<Given> given = Find(flag)) {
-      field = given->value;
-    } else if (!planned.empty()) {
-      field = ExpandPath(planned);
-    }
-  }
-
-  bool Switch(const CaptureFlag& flag, bool planned) const {
-    const std::optional<Given> given = Find(flag);
-    if (!given) return planned;
-    std::string word = given->value;
-    std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
-    if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
-    if (word == "0" || word == "false" || word == "no" || word == "off") return false;
-    throw Error("{} must be 1 or 0, not `{}`", given->source, given->value);
-  }
-
-  int Port(int planned) const {
-    const std::optional<Given> given = Find(kPort);
-    if (!given) return planned;
-    uint16_t port = 0;
-    const char* end = given->value.data() + given->value.size();
-    if (std::from_chars(given->value.data(), end, port).ptr != end || port == 0)
-      throw Error("{} must be a port from 1 to 65535, not `{}`", given->source, given->value);
-    return port;
-  }
-
-  // Naming a folder switches it on too, but never against a flag, or as a variable against a variable.
-  bool Enables(bool planned) const {
-    const std::optional<Given> folder = Find(kFolder);
-    const std::optional<Given> enable = Find(kEnable);
-    const bool names_folder = folder && !folder->value.empty();
-    if (names_folder && folder->is_flag && !(enable && enable->is_flag)) return true;
-    return Switch(kEnable, planned || names_folder);
-  }
-
- private:
-  const GivenCaptureFlags& flags_;
-};
-
-std::string HowToAdd(const Rank& rank, const std::filesystem::path& plan_path, HookSet hooks) {
-  hooks.merge(ToHooks(rank.plan().capture().train_hooks()));
-  return fmt::format("mplan compile CONFIG --set capture.hooks={} -o {}", JoinHooks(hooks),
-                     plan_path.string());
+  return command + " -o " + ShellQuote(plan_path.string());
 }
 
-HookSet ChooseHooks(const Rank& rank, const std::filesystem::path& plan_path, const Request& request) {
-  const pb::Plan& plan = rank.plan();
+HookSet ChooseHooks(const pb::Plan& plan, const std::filesystem::path& plan_path,
+                    const CaptureRequest& request) {
   HookSet held = AllHooks(plan.capture());
-  const std::optional<Given> given = request.Find(kHooks);
+  const std::optional<Given> given = request.Find(dmi::kHooks);
   if (!given && (!held.empty() || plan.capture().enabled())) return held;
   const bool routes = plan.training().has_routing();
   if (!given) {
     throw Error("the plan holds no hooks to capture with{}; add some, as with `{}`",
                 routes ? "" : ", and the default, `router-summary`, needs a model with experts",
-                HowToAdd(rank, plan_path, {routes ? pb::ROUTER_SUMMARY : pb::LOSS_SUMMARY}));
+                HowToCompile(plan, plan_path, {routes ? pb::ROUTER_SUMMARY : pb::LOSS_SUMMARY}));
   }
   HookSet chosen;
   try {
@@ -144,32 +62,69 @@ HookSet ChooseHooks(const Rank& rank, const std::filesystem::path& plan_path, co
   }
   if (lacking.empty()) return chosen;
   throw Error("{} asks for `{}`, which the plan lacks; `{}` adds that", given->source,
-              JoinHooks(lacking, "`, `"), HowToAdd(rank, plan_path, lacking));
+              JoinHooks(lacking, "`, `"),
+              HowToCompile(plan, plan_path, lacking, CompareFixedChoices(plan, chosen, request)));
 }
 
-CaptureStoreSettings ChooseSinks(const Rank& rank, const Request& request) {
+// A variable may be meant for other runs of the same shell, so it gets only a warning.
+std::vector<std::string> CheckFixedChoices(const pb::Plan& plan, const std::filesystem::path& plan_path,
+                                           const HookSet& hooks, const CaptureRequest& request) {
+  const std::vector<FixedChoice> choices = CompareFixedChoices(plan, hooks, request);
+  std::vector<std::string> warnings;
+  for (const FixedChoice& choice : choices) {
+    if (choice.difference.empty()) continue;
+    const std::string remedy =
+        choice.setting.empty()
+            ? ""
+            : fmt::format("; `{}` changes that", HowToCompile(plan, plan_path, {}, choices));
+    if (choice.is_flag) throw Error("{}{}", choice.difference, remedy);
+    warnings.push_back(fmt::format("{}, so the plan's choice holds{}", choice.difference, remedy));
+  }
+  return warnings;
+}
+
+void WarnOfIgnored(const CaptureRequest& request, CaptureSettings& settings) {
+  // An empty host is meant to leave the server's other settings unused.
+  if (const auto unused = request.Sources(kServerFlags);
+      !unused.empty() && settings.store.server.host.empty() && !request.Find(dmi::kHost))
+    settings.warnings.push_back(HaveNoEffect(unused) + " without --dmi-db-host");
+  if (const std::vector<std::string> unknown = UnknownCaptureVariables(); !unknown.empty()) {
+    settings.warnings.push_back(
+        HaveNoEffect(unknown) +
+        "; `mrun --help` lists the variables that do, and [capture] in the config sets the rest");
+  }
+}
+
+void ChoosePath(const CaptureRequest& request, const CaptureFlag& flag, const std::string& planned,
+                std::filesystem::path& field) {
+  if (const std::optional<Given> given = request.Find(flag)) {
+    field = given->value;
+  } else if (!planned.empty()) {
+    field = ExpandPath(planned);
+  }
+}
+
+CaptureStoreSettings ChooseSinks(const Rank& rank, const CaptureRequest& request) {
   const pb::Capture& planned = rank.plan().capture();
   CaptureStoreSettings store{
       .model_id = rank.plan().name(), .rank = rank.index(), .world_size = WorldSize(rank.plan())};
-  request.Text(kModel, planned.model_id(), store.model_id);
-  request.Path(kFolder, planned.dir(), store.capture_dir);
+  request.Text(dmi::kModel, planned.model_id(), store.model_id);
+  ChoosePath(request, dmi::kFolder, planned.dir(), store.capture_dir);
   ClickHouseAddress& server = store.server;
-  request.Text(kHost, planned.db_host(), server.host);
+  request.Text(dmi::kHost, planned.db_host(), server.host);
   if (server.host.empty()) return store;
   server.port = request.Port(static_cast<int>(planned.db_port()));
-  server.tls = request.Switch(kTls, planned.db_tls());
-  request.Path(kAuthority, planned.db_ca_file(), server.ca_file);
-  request.Text(kUser, planned.db_user(), server.user);
-  request.Text(kDatabase, planned.db_database(), server.database);
-  request.Text(kTable, planned.db_table(), server.table);
-  request.Path(kSpool, planned.spool_dir(), store.spool_dir);
+  server.tls = request.Switch(dmi::kTls, planned.db_tls());
+  ChoosePath(request, dmi::kAuthority, planned.db_ca_file(), server.ca_file);
+  request.Text(dmi::kUser, planned.db_user(), server.user);
+  request.Text(dmi::kDatabase, planned.db_database(), server.database);
+  request.Text(dmi::kTable, planned.db_table(), server.table);
+  ChoosePath(request, dmi::kSpool, planned.spool_dir(), store.spool_dir);
   if (rank.plan().has_capture()) store.spool_limit_bytes = static_cast<int64_t>(planned.spool_bytes());
   return store;
 }
 
 }  // namespace
-
-std::span<const CaptureFlag> CaptureFlags() { return kFlags; }
 
 HookSet CaptureSettings::HooksInAny() const {
   HookSet all;
@@ -180,15 +135,32 @@ HookSet CaptureSettings::HooksInAny() const {
 std::optional<CaptureSettings> ResolveCapture(const Rank& rank, const std::filesystem::path& plan_path,
                                               const GivenCaptureFlags& flags) {
   const pb::Capture& planned = rank.plan().capture();
-  const Request request(flags);
+  const CaptureRequest request(flags);
   if (!request.Enables(planned.enabled())) return std::nullopt;
-  const HookSet chosen = ChooseHooks(rank, plan_path, request);
-  return CaptureSettings{.hooks = {Common(chosen, ToHooks(planned.train_hooks())),
-                                   Common(chosen, ToHooks(planned.valid_hooks())),
-                                   Common(chosen, ToHooks(planned.test_hooks()))},
-                         .interval = std::max<int64_t>(static_cast<int64_t>(planned.interval()), 1),
-                         .host_bytes = static_cast<int64_t>(planned.host_bytes()),
-                         .store = ChooseSinks(rank, request)};
+  const HookSet chosen = ChooseHooks(rank.plan(), plan_path, request);
+  std::vector<std::string> warnings = CheckFixedChoices(rank.plan(), plan_path, chosen, request);
+  CaptureSettings settings{.hooks = {Common(chosen, ToHooks(planned.train_hooks())),
+                                     Common(chosen, ToHooks(planned.valid_hooks())),
+                                     Common(chosen, ToHooks(planned.test_hooks()))},
+                           .interval = std::max<int64_t>(static_cast<int64_t>(planned.interval()), 1),
+                           .host_bytes = static_cast<int64_t>(planned.host_bytes()),
+                           .store = ChooseSinks(rank, request),
+                           .warnings = std::move(warnings)};
+  WarnOfIgnored(request, settings);
+  return settings;
+}
+
+std::string DescribeCaptureOff(const pb::Plan& plan, const GivenCaptureFlags& flags) {
+  const CaptureRequest request(flags);
+  const HookSet held = AllHooks(plan.capture());
+  const std::vector<std::string_view> unused = request.Sources(CaptureFlags());
+  if (unused.empty() || request.Find(dmi::kEnable)) {
+    if (held.empty()) return "";
+    return "capture is off; --dmi-enable or --capture-dir switches on " + JoinHooks(held, ", ");
+  }
+  return fmt::format("capture is off, so {}; {}", HaveNoEffect(unused),
+                     held.empty() ? "compile with `capture.hooks`, and add --dmi-enable"
+                                  : "add --dmi-enable to switch on " + JoinHooks(held, ", "));
 }
 
 }  // namespace mplan

@@ -29,14 +29,19 @@ std::string CountsKey(int rank) { return fmt::format("capture/counts/{}", rank);
 
 CaptureRun::CaptureRun(const Rank& rank, const RunOptions& options)
     : rank_(rank), settings_(ResolveCapture(rank, options.plan, options.capture)) {
-  if (!settings_) return;
+  if (!settings_) {
+    off_line_ = DescribeCaptureOff(rank.plan(), options.capture);
+    return;
+  }
   CaptureStoreSettings& store = settings_->store;
   store.warn = [](const std::string& sentence) { fmt::print(stderr, "mrun: warning: {}\n", sentence); };
   if (options.profile || options.rehearse) {
     store.server.host.clear();
     store.capture_dir.clear();
   }
-  if (rank.index() == 0) attempt_ = BeginCaptureAttempt(store);
+  if (rank.index() != 0) return;
+  for (const std::string& warning : settings_->warnings) store.warn(warning);
+  attempt_ = BeginCaptureAttempt(store);
 }
 
 std::string CaptureRun::DescribeChoice() const {
@@ -68,8 +73,8 @@ void CaptureRun::PrintSummary() const {
     fmt::print("capturing {}{}, attempt {}, {}\n", DescribeChoice(),
                settings_->interval > 1 ? fmt::format(" every {} steps", settings_->interval) : "", attempt_,
                sinks.empty() ? "without storing it" : fmt::format("to {}", fmt::join(sinks, " and ")));
-  } else if (const HookSet held = AllHooks(rank_.plan().capture()); !held.empty()) {
-    fmt::print("capture is off; --dmi-enable or --capture-dir switches on {}\n", JoinHooks(held, ", "));
+  } else if (!off_line_.empty()) {
+    fmt::print("{}\n", off_line_);
   }
   std::fflush(stdout);
 }

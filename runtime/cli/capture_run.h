@@ -29,6 +29,7 @@ class CaptureRun {
 
   const Rank& rank_;
   std::optional<CaptureSettings> settings_;
+  std::string off_line_;
   int32_t attempt_ = 0;
   std::optional<Recorder> recorder_;
 };

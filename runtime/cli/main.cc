@@ -29,10 +29,17 @@ void AddCaptureFlags(CLI::App& app, GivenCaptureFlags& given) {
     const std::string help = fmt::format("{} [{}]", flag.help, flag.variable);
     const auto set = [&given, name](const std::string& value) { given[name] = value; };
     const auto toggle = [set](int64_t count) { set(count > 0 ? "true" : "false"); };
-    CLI::Option* option =
-        flag.value_name.empty()
-            ? app.add_flag_function(name, toggle, help)->take_last()
-            : app.add_option_function<std::string>(name, set, help)->type_name(std::string(flag.value_name));
+    const auto list = [set](const std::vector<std::string>& values) { set(CLI::detail::join(values)); };
+    CLI::Option* option = nullptr;
+    if (flag.value_name.empty()) {
+      option = app.add_flag_function(name, toggle, help)->take_last();
+    } else if (flag.takes_several) {
+      // A later list then replaces an earlier one, instead of adding to it.
+      option = app.add_option_function<std::vector<std::string>>(name, list, help)->trigger_on_parse();
+    } else {
+      option = app.add_option_function<std::string>(name, set, help);
+    }
+    if (!flag.value_name.empty()) option->type_name(std::string(flag.value_name));
     option->group("Capture");
   }
 }

@@ -57,6 +57,7 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
     capture_->PrintSummary();
   }
   const Ending ending = Train(resources, options_.train);
+  reporter_.reset();  // It may still hold the last step's line.
   progress_.Enter({.activity = "storing the last captured rows"});
   capture_->Finish(meeting, ending);
   CloseFiles();

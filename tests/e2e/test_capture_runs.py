@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 
-from support.clickhouse import KINDS, ClickHouse, as_array, capture_environment, read_capture
+from support.clickhouse import KINDS, ClickHouse, as_array, capture_environment, manual_queries, read_capture
 from support.jobs import fails, succeeds
 from support.product import TINY_LLAMA, Run, compile_plan, run, train, write_config
 
@@ -148,13 +148,74 @@ def test_an_empty_host_and_a_trial_capture_without_storing(tmp_path, server):
     assert not (tmp_path / "capture-spool").exists()
 
 
+def follow_advice(message):
+    program, *command = message.split("`")[-2].split()
+    run(program, *("run.toml" if word == "CONFIG" else word for word in command))
+
+
 def test_a_missing_hook_is_refused_with_the_command_that_adds_it(tmp_path):
     plan = compile_plan(tmp_path, MOE)
     flags = ("--capture-dir", "rows", "--dmi-hook-selection", "hidden-states")
-    program, *command = mrun(plan, *flags, status=1).stderr.split("`")[-2].split()
-    run(program, *(tmp_path / "run.toml" if word == "CONFIG" else word for word in command))
+    follow_advice(mrun(plan, *flags, status=1).stderr)
     mrun(plan, *flags)
     assert names_in("rows") == {"hidden_states"}
+
+
+@pytest.mark.parametrize("hook", ["router-summary", "hidden-states"])
+@pytest.mark.parametrize(
+    ("choice", "layers"), [(("--dmi-layer-stride", 2), {0, 2}), (("--dmi-layer-indices", 1, 3), {1, 3})]
+)
+def test_other_layers_are_refused_with_the_command_that_compiles_them_in(tmp_path, hook, choice, layers):
+    plan = compile_plan(tmp_path, MOE | {"model.layers": 4})
+    flags = ("--capture-dir", "rows", "--dmi-hook-selection", hook, *choice)
+    follow_advice(mrun(plan, *flags, status=1).stderr)
+    assert mrun(plan, *flags).stderr == ""
+    assert {row["layer_no"] for row in read_capture("rows")} == layers
+
+
+def test_the_plans_layers_are_accepted_however_they_are_given(tmp_path):
+    settings = {"model.layers": 4, "capture.layers": [0, 2], "capture.hooks": ["hidden-states", "grad-norm"]}
+    plan = compile_plan(tmp_path, TINY_LLAMA | settings | {"capture.enabled": True})
+    assert mrun(plan, "--dmi-layer-stride", 2, DMI_LAYER_INDICES=1).stderr == ""
+    assert mrun(plan, "--dmi-layer-indices", 1, "--dmi-layer-indices", "2,0", DMI_LAYER_STRIDE=3).stderr == ""
+    assert mrun(plan, DMI_LAYER_INDICES="0 2", DMI_LAYER_STRIDE=1).stderr == ""
+    assert mrun(plan, "--dmi-hook-selection", "grad-norm", "--dmi-layer-stride", 3).stderr == ""
+    both = mrun(plan, "--dmi-layer-indices", 0, 2, "--dmi-layer-stride", 3, status=1)
+    assert "--dmi-layer-stride cannot stand beside --dmi-layer-indices" in both.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("layer-stride", 2, "`mplan compile CONFIG --set capture.layer_stride=2 -o"),
+        ("layer-stride", 0, "must be a whole number from 1, not `0`"),
+        ("layer-indices", 1, "asks for `capture.layers=1`, and the plan has `capture.layer_stride=1`"),
+        ("layer-indices", "0,2", "must be layers from 0 to 1, not `0,2`"),
+        ("vocab-logits-top-k", 3, "--set capture.top_logits=3 -o"),
+    ],
+)
+def test_what_the_plan_fixes_refuses_a_flag_and_warns_of_a_variable(tmp_path, name, value, message):
+    plan = compile_plan(tmp_path, TINY_LLAMA | {"capture.hooks": ["hidden-states", "vocab-logits-topk"]})
+    assert message in mrun(plan, "--dmi-enable", f"--dmi-{name}", value, status=1).stderr
+    variable = "DMI_" + name.upper().replace("-", "_")
+    (warning,) = mrun(plan, "--dmi-enable", **{variable: value}).stderr.splitlines()
+    assert warning.startswith(f"mrun: warning: {variable} ")
+    assert message in warning
+
+
+def test_what_has_no_effect_is_named(tmp_path, server):
+    plan = compile_plan(tmp_path, MOE | {"cluster.gpus_per_node": 2})
+    off = "capture is off, so --dmi-db-host has no effect; "
+    host = ("--dmi-db-host", server.host)
+    assert off + "add --dmi-enable to switch on router-summary" in mrun(plan, "--local", *host).stdout
+    flags = ("--local", "--capture-dir", "rows", "--dmi-db-database", "mine")
+    unused, unknown = mrun(plan, *flags, DMI_RING_PINNED_MB=1, DMI_DB_PASSWORD="x").stderr.splitlines()
+    assert "--dmi-db-database has no effect without --dmi-db-host" in unused
+    assert "warning: DMI_RING_PINNED_MB has no effect" in unknown
+
+    plan = compile_plan(tmp_path, TINY_LLAMA)
+    assert off + "compile with `capture.hooks`, and add --dmi-enable" in mrun(plan, *host).stdout
+    assert "capture is off" not in mrun(plan).stdout
 
 
 @pytest.mark.parametrize(
@@ -236,6 +297,22 @@ def test_tokens_without_a_loss_are_left_out_of_their_samples_mean(tmp_path):
     assert np.average(losses, weights=counts) == pytest.approx(ours.steps[0]["loss"], rel=1e-5)
 
 
+def test_the_worst_samples_of_a_fresh_run_in_pieces_with_masked_tokens(tmp_path):
+    settings = {"model.vocab": 5, "data.documents.end_token": 4, "data.documents.mask_end_loss": True}
+    settings |= {"capture.model_id": "my-run"}
+    earlier = compile_plan(tmp_path / "earlier", LOSSES | settings | {"train.seed": 7})
+    settings |= {"train.steps": 2}
+    train(tmp_path / "whole", LOSSES | settings, "--capture-dir", "rows")
+    pieces = compile_plan(tmp_path, LOSSES | settings | {"cluster.gpus_per_node": 2, "parallel.context": 2})
+    with ClickHouse(tmp_path / "clickhouse") as server:
+        assert mrun(earlier, "--dmi-enable", *server.flags).stderr == ""
+        assert mrun(pieces, "--local", "--dmi-enable", *server.flags).stderr.count("--dmi-model-id") == 1
+        worst = [tuple(row.values()) for row in server.select(manual_queries()["The worst samples"])]
+    fields = ("global_batch_id", "dp_rank", "microbatch_id", "sample_index", "value")
+    whole = columns(read_capture("rows", "scalar_float"), *fields)
+    np.testing.assert_allclose(sorted(worst), sorted(whole), rtol=1e-5)
+
+
 def test_names_with_quotes_and_sql_stay_text(tmp_path, server):
     model, table = "it's \"x\"\\'); DROP DATABASE quoted; --", "t`; DROP DATABASE quoted; --'"
     plan = compile_plan(tmp_path, MOE | {"capture.model_id": model})
@@ -290,6 +367,12 @@ def test_with_the_server_killed_and_restarted_training_goes_on_and_every_row_arr
         np.testing.assert_allclose([row["loss"] for row in means], job.losses(), rtol=1e-5)
 
 
+def test_the_count_of_rows_follows_the_last_step(tmp_path):
+    plan = compile_plan(tmp_path, LOSSES | {"train.steps": 100, "log.interval": 50})
+    output = mrun(plan, "--capture-dir", "rows", "--stop-after", 3).stdout
+    assert output.index("step 3/100") < output.rindex("captured ")
+
+
 def test_steps_that_a_resume_repeats_are_told_apart(tmp_path, job):
     settings = {
         "train.steps": 4,
@@ -300,7 +383,9 @@ def test_steps_that_a_resume_repeats_are_told_apart(tmp_path, job):
     plan = compile_plan(tmp_path, LOSSES | settings | {"train.eval_steps": 1, "train.eval_interval": 1})
     succeeds(job.start(plan, "--local", "--capture-dir", "rows", "--stop-after", 3))
     max((tmp_path / "saves").glob("step-*")).rename(tmp_path / "lost")
-    assert "attempt 1" in succeeds(job.start(plan, "--local", "--capture-dir", "rows"))
+    resumed = mrun(plan, "--local", "--capture-dir", "rows")
+    assert "attempt 1" in resumed.stdout
+    assert "--dmi-model-id" not in resumed.stderr
     rows = list(read_capture("rows", "scalar_float"))
     expected = {(batch, 0) for batch in (1, 2, 3)} | {(batch, 1) for batch in (3, 4)}
     for rank in (0, 1):

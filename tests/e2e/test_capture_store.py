@@ -146,21 +146,27 @@ def test_a_table_that_does_not_match_is_refused_by_name(site, old, new, reason):
 
 
 @on_both_engines
-def test_the_queries_of_the_manual(site):
+@pytest.mark.parametrize("interval", [1, 10])
+def test_the_queries_of_the_manual(site, interval):
     rng = np.random.default_rng(0)
-    # By attempt, step, sample, the sample's piece, and layer. The second attempt repeats steps 2 and 3.
-    counts, entropy = rng.integers(0, 300, (2, 4, 3, 2, 2, 5)), rng.random((2, 4, 3, 2, 2))
-    loss = rng.random((2, 4, 3, 2))
+    # An earlier and longer run, a fresh one with the same model id, and its resume.
+    steps = [(1, 2, 3, 4), (1, 2), (2, 3)]
+    # By attempt, step, sample, the sample's piece, and layer.
+    counts, entropy = rng.integers(0, 300, (3, 5, 3, 2, 2, 5)), rng.random((3, 5, 3, 2, 2))
+    loss, unmasked = rng.random((3, 5, 3, 2)), rng.integers(1, 5, (3, 5, 3, 2))
+    unmasked[:, :, 1, 0] = unmasked[:, 2, 2] = 0
     edges = [0, 4, 16]
     rank = site.rank().open()
     for at in np.ndindex(loss.shape):
         attempt, step, sample, piece = at
-        if step <= attempt:
+        if step not in steps[attempt]:
             continue
-        key = keyed(attempt_id=attempt, global_batch_id=step, sample_index=sample)
+        key = keyed(attempt_id=attempt, global_batch_id=step * interval, sample_index=sample, layer_no=-1)
         key |= {"token_start": edges[piece], "token_end": edges[piece + 1]}
-        floats = [key | {"act_name": "lm_per_sample_loss", "layer_no": -1, "value": loss[at]}]
+        floats = [key | {"act_name": "lm_per_sample_loss", "value": loss[at]}]
         floats.append(floats[0] | {"phase": "valid", "value": 99.0})
+        count = key | {"act_name": "lm_per_sample_loss_token_count", "value": int(unmasked[at])}
+        rank.add("scalar_int", [count, count | {"phase": "valid", "value": 99}])
         for layer in range(2):
             key["layer_no"] = layer
             tensor = {"dtype": "int64", "shape": [5], "bytes": counts[at][layer].tobytes()}
@@ -168,20 +174,24 @@ def test_the_queries_of_the_manual(site):
             floats.append(key | {"act_name": "router_token_entropy_mean", "value": entropy[at][layer]})
         rank.add("scalar_float", floats)
     rank.close()
-    counts, entropy, loss = (np.stack([x[0, 1], x[1, 2], x[1, 3]]) for x in (counts, entropy, loss))
-    entropy, loss = (np.average(x, axis=2, weights=np.diff(edges)) for x in (entropy, loss))
+    counts, entropy, loss, unmasked = (x[[1, 2, 2], [1, 2, 3]] for x in (counts, entropy, loss, unmasked))
+    entropy = np.average(entropy, axis=2, weights=np.diff(edges))
+    loss = {at: np.average(loss[at], weights=unmasked[at]) for at in np.ndindex(3, 3) if unmasked[at].any()}
 
-    def answer(heading):
+    def answer(heading, model="my-run"):
         sql = manual_queries()[heading].replace(BASE_TABLE, f"{site.database}.{BASE_TABLE}")
-        return [tuple(row.values()) for row in site.server.select(sql)]
+        return [tuple(row.values()) for row in site.server.select(sql.replace("my-run", model))]
 
     load = counts.sum(axis=(1, 2))
     assert answer("Expert load over time") == [
-        (s + 1, n, e, load[s, n, e]) for s, n, e in np.ndindex(load.shape)
+        ((s + 1) * interval, n, e, load[s, n, e]) for s, n, e in np.ndindex(load.shape)
     ]
     np.testing.assert_allclose(answer("Routing entropy by layer"), list(enumerate(entropy.mean(axis=(0, 1)))))
-    worst = sorted(np.ndindex(loss.shape), key=lambda at: -loss[at])
-    np.testing.assert_allclose(answer("The worst samples"), [(s + 1, 0, 0, n, loss[s, n]) for s, n in worst])
+    worst = sorted(loss, key=loss.get, reverse=True)
+    np.testing.assert_allclose(
+        answer("The worst samples"), [((s + 1) * interval, 0, 0, n, loss[s, n]) for s, n in worst]
+    )
+    assert [answer(heading, "absent") for heading in manual_queries()] == [[]] * 3
 
 
 def test_the_example_decodes_tensors():
@@ -358,7 +368,7 @@ def test_a_failing_run_leaves_its_rows_on_the_disk(site):
         site.rank(port=port).open().add("scalar_int", numbered([1])).abandon()
         refused = mcapture("send", site.spool, "--wait", 0, status=1)
     assert "cannot reach" in refused.stderr
-    assert "still to send: 1 rows in 1 file" in refused.stderr
+    assert "still to send: 1 row in 1 file" in refused.stderr
     site.send()
     assert site.rows() == numbered([1])
 
@@ -420,6 +430,7 @@ def test_a_damaged_file_is_set_aside_and_the_rest_is_sent(site, sender):
         assert f"{path} is damaged, and its 2 rows are lost" in site.send(status=1).stderr
     assert_same(site.rows(), numbered([1, 4]))
     assert path.with_suffix(".spool.damaged").exists()
+    assert "lost      2 rows" in mcapture("status", site.spool).stdout
 
 
 def test_an_attempt_follows_those_on_the_server_and_in_the_spool(site):
@@ -436,5 +447,46 @@ def test_mcapture_refuses_other_folders_and_wrong_command_lines(tmp_path):
     assert "No such file" in mcapture("status", tmp_path / "absent", status=1).stderr
     (tmp_path / "run.json").write_text("{}")
     assert "run.json is damaged" in mcapture("status", tmp_path, status=1).stderr
+    assert "not in range 0 to 2147483647" in mcapture("send", tmp_path, "--wait", -1, status=2).stderr
     mcapture("send", status=2)
     mcapture(status=2)
+
+
+def test_mcapture_reads_the_variables_only_for_a_run_without_a_server(site):
+    files = site.folder / "files"
+    site.rank(host="", capture_dir=files).open().add("scalar_int", numbered([1])).close()
+    variables = {"DMI_DB_HOST": site.server.host, "DMI_DB_PORT": site.server.port, "DMI_DB_SECURE": 1}
+    variables |= {"DMI_DB_DATABASE": site.database, "DMI_CLICKHOUSE_TABLE": "variable"}
+    mcapture("send", files, "--dmi-clickhouse-table", "flag", "--dmi-db-secure=false", **variables)
+    assert site.server.rows("scalar_int", site.database, "flag") == numbered([1])
+    site.leave_in_spool("scalar_int", numbered([2]))
+    mcapture("send", site.spool, "--dmi-db-port", site.server.port, **variables)
+    assert site.rows() == numbered([2])
+
+
+@on_both_engines
+def test_mcapture_warns_of_two_runs_with_one_model_id_and_attempt(site):
+    def send(attempt, seed):
+        files = site.folder / f"files-{attempt}-{seed}"
+        manifest = {"model_id": "my-run", "manifest_json": f'{{"attempt_id":{attempt},"seed":{seed}}}'}
+        site.rank(capture_dir=files, host="").open().add("topology_manifest", [manifest]).close()
+        return mcapture("send", files, *site.server.flags).stderr
+
+    assert [send(0, 1), send(0, 1), send(1, 1)] == [""] * 3
+    assert "different runs with the model id `my-run`" in send(0, 2)
+
+
+def test_mcapture_says_once_that_it_waits_for_a_server(site):
+    site.leave_in_spool("scalar_int", numbered([1]))
+    with closed_port() as port:
+        refused = mcapture("send", site.spool, "--dmi-db-port", port, "--wait", 2, status=1)
+    assert refused.stderr.count("; trying for 2 s") == 1
+
+
+def test_a_damaged_record_hides_no_other_run(site):
+    for name in ("a", "b"):
+        site.leave_in_spool("scalar_int", numbered([1]), model_id=name)
+    min(site.spool.glob("*/run.json")).write_text("{")
+    shown = mcapture("status", site.spool, status=1)
+    assert "run.json is damaged" in shown.stderr
+    assert "model id  b" in shown.stdout

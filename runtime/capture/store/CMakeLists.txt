@@ -8,4 +8,4 @@ mplan_library(mrun_capture_store
 
 mplan_program(mcapture
   SOURCES mcapture/commands.cc mcapture/main.cc
-  PRIVATE mrun_capture_store CLI11::CLI11)
+  PRIVATE mrun_capture_flags mrun_capture_store CLI11::CLI11)

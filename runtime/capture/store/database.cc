@@ -118,6 +118,15 @@ int32_t NextAttemptOnServer(Connection& connection, std::string_view model_id) {
   return next;
 }
 
+bool RunsShareAnAttempt(Connection& connection, std::string_view model_id) {
+  const Table& manifests = *std::ranges::find(Tables(), "topology_manifest", &Table::kind);
+  const std::string sql = fmt::format(
+      "SELECT visitParamExtractInt(manifest_json, 'attempt_id') AS attempt FROM {} WHERE model_id = {} "
+      "AND visitParamHas(manifest_json, 'attempt_id') GROUP BY attempt HAVING count() > 1",
+      QualifiedName(connection.address(), manifests), QuoteText(model_id));
+  return !connection.Query(sql).empty();
+}
+
 void InsertOnce(Connection& connection, const Table& table, std::string_view blocks,
                 std::string_view source) {
   const ClickHouseAddress& address = connection.address();

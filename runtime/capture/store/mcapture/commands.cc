@@ -7,9 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/capture/flags.h"
 #include "runtime/capture/store/backlog.h"
 #include "runtime/capture/store/database.h"
 #include "runtime/capture/store/folders.h"
+#include "runtime/capture/store/losses.h"
 
 namespace mplan {
 namespace {
@@ -23,7 +25,21 @@ std::vector<fs::path> RunsIn(const std::string& folder) {
   return runs;
 }
 
+ClickHouseAddress WithVariables(ClickHouseAddress address, const CaptureSendCommand& command) {
+  const CaptureRequest request({});
+  request.Text(dmi::kHost, "", address.host);
+  if (!command.port) address.port = request.Port(address.port);
+  if (!command.tls) address.tls = request.Switch(dmi::kTls, address.tls);
+  if (const auto given = request.Find(dmi::kAuthority)) address.ca_file = given->value;
+  request.Text(dmi::kUser, "", address.user);
+  request.Text(dmi::kDatabase, "", address.database);
+  request.Text(dmi::kTable, "", address.table);
+  return address;
+}
+
+// A run's own server wins over the variables, which its flags may have overruled.
 ClickHouseAddress Destination(ClickHouseAddress address, const CaptureSendCommand& command) {
+  if (address.host.empty()) address = WithVariables(address, command);
   address.host = command.host.value_or(address.host);
   address.port = command.port.value_or(address.port);
   address.tls = command.tls.value_or(address.tls);
@@ -32,18 +48,43 @@ ClickHouseAddress Destination(ClickHouseAddress address, const CaptureSendComman
   address.user = command.user.value_or(address.user);
   address.database = command.database.value_or(address.database);
   address.table = command.table.value_or(address.table);
-  if (address.host.empty()) throw Error("the run named no server, so give --dmi-db-host");
+  if (address.host.empty() && command.host) throw Error("--dmi-db-host is empty");
+  if (address.host.empty()) throw Error("the run named no server, so give --dmi-db-host or set DMI_DB_HOST");
   return address;
 }
 
+std::string Count(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string Describe(const dmi::Amount& amount) {
-  const std::string rows = amount.rows > 0 ? fmt::format("{} rows in ", amount.rows) : "";
-  return fmt::format("{}{} file{}", rows, amount.files, amount.files == 1 ? "" : "s");
+  return (amount.rows > 0 ? Count(amount.rows, "row") + " in " : "") + Count(amount.files, "file");
 }
 
 std::string DescribeLosses(const fs::path& run) {
   const int64_t lost = dmi::ReadLostRows(run);
-  return lost > 0 ? fmt::format("; the run LOST {} rows", lost) : "";
+  return lost > 0 ? "; the run LOST " + Count(lost, "row") : "";
+}
+
+// The note keeps them in the run's count of lost rows.
+void ReportDamage(const dmi::RowFile& file) {
+  fmt::print(stderr, "mcapture: error: {} is damaged, and its {} rows are lost\n", file.path.string(),
+             file.rows);
+  dmi::Losses(file.path.parent_path(), [](const std::string&) {}).Add(file.rows, "");
+}
+
+void WarnOfMixedRuns(dmi::Connection& connection, const std::string& model_id) {
+  try {
+    if (!dmi::RunsShareAnAttempt(connection, model_id)) return;
+  } catch (const Error&) {
+    return;  // The rows have arrived, so the command has not failed.
+  }
+  fmt::print(
+      stderr,
+      "mcapture: warning: the tables now hold different runs with the model id `{}` and the same attempt, "
+      "which queries add up; send each to its own --dmi-clickhouse-table, and give later runs their own "
+      "--dmi-model-id\n",
+      model_id);
 }
 
 // Returns whether no file was damaged.
@@ -61,6 +102,7 @@ bool SendRun(const fs::path& run, const CaptureSendCommand& command) {
   dmi::Amount sent;
   bool intact = true;
   bool prepared = false;
+  bool warned = false;
   Clock::time_point last_success = Clock::now();
   while (backlog.Waiting().files > 0) {
     try {
@@ -68,9 +110,8 @@ bool SendRun(const fs::path& run, const CaptureSendCommand& command) {
       const dmi::Delivery delivery = backlog.SendSome(connection);
       sent.files += delivery.sent.files;
       sent.rows += delivery.sent.rows;
-      if (const auto& file = delivery.damaged) {
-        fmt::print(stderr, "mcapture: error: {} is damaged, and its {} rows are lost\n", file->path.string(),
-                   file->rows);
+      if (delivery.damaged) {
+        ReportDamage(*delivery.damaged);
         intact = false;
       }
       last_success = Clock::now();
@@ -78,13 +119,28 @@ bool SendRun(const fs::path& run, const CaptureSendCommand& command) {
       if (Clock::now() - last_success >= std::chrono::seconds(command.wait_seconds)) {
         throw Error("{}; still to send: {}", error.what(), Describe(backlog.Waiting()));
       }
+      if (!std::exchange(warned, true))
+        fmt::print(stderr, "mcapture: warning: {}; trying for {} s\n", error.what(), command.wait_seconds);
       prepared = false;
       std::this_thread::sleep_for(kPause);
     }
   }
   fmt::print("{}: sent {} to {}{}\n", run.string(), Describe(sent), connection.Describe(),
              DescribeLosses(run));
+  WarnOfMixedRuns(connection, record.model_id);
   return intact;
+}
+
+void PrintStatus(const fs::path& run) {
+  const dmi::RunRecord record = dmi::ReadRunRecord(run);
+  dmi::Amount spooled;
+  dmi::Amount kept;
+  for (const dmi::RowFile& file : dmi::ListRowFiles(run)) (file.spooled() ? spooled : kept).Add(file);
+  fmt::print("{}\n  model id  {}\n  table     {}\n  host      {}\n  attempts  {}\n", run.string(),
+             record.model_id, dmi::QualifiedName(record.server, dmi::Tables().front()),
+             record.server.host.empty() ? "none" : record.server.host, dmi::NextAttemptInFolder(run));
+  fmt::print("  waiting   {}, {} bytes\n  kept      {}, {} bytes\n  lost      {}\n", Describe(spooled),
+             spooled.bytes, Describe(kept), kept.bytes, Count(dmi::ReadLostRows(run), "row"));
 }
 
 }  // namespace
@@ -104,17 +160,16 @@ void Run(const CaptureSendCommand& command) {
 }
 
 void Run(const CaptureStatusCommand& command) {
+  bool complete = true;
   for (const fs::path& run : RunsIn(command.folder)) {
-    const dmi::RunRecord record = dmi::ReadRunRecord(run);
-    dmi::Amount spooled;
-    dmi::Amount kept;
-    for (const dmi::RowFile& file : dmi::ListRowFiles(run)) (file.spooled() ? spooled : kept).Add(file);
-    fmt::print("{}\n  model id  {}\n  table     {}\n  host      {}\n  attempts  {}\n", run.string(),
-               record.model_id, dmi::QualifiedName(record.server, dmi::Tables().front()),
-               record.server.host.empty() ? "none" : record.server.host, dmi::NextAttemptInFolder(run));
-    fmt::print("  waiting   {}, {} bytes\n  kept      {}, {} bytes\n  lost      {} rows\n", Describe(spooled),
-               spooled.bytes, Describe(kept), kept.bytes, dmi::ReadLostRows(run));
+    try {
+      PrintStatus(run);
+    } catch (const Error& error) {
+      fmt::print(stderr, "mcapture: error: {}\n", error.what());
+      complete = false;
+    }
   }
+  if (!complete) throw Error("not all runs could be read");
 }
 
 }  // namespace mplan

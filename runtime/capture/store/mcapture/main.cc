@@ -1,5 +1,6 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <limits>
 
 #include "runtime/capture/store/mcapture/commands.h"
 #include "schema/cli/program.h"
@@ -17,11 +18,14 @@ void AddSend(CLI::App& mcapture, CaptureSendCommand& command) {
   CLI::App& app = *mcapture.add_subcommand("send", "Send a spool's or a capture folder's rows to ClickHouse");
   app.footer(
       "The server is the one that the run used, but for what these options change.\n"
+      "For a run that used none, mrun's variables such as DMI_DB_HOST stand in for these options.\n"
       "The password comes from DMI_DB_PASSWORD, or from the file that DMI_DB_PASSWORD_FILE names.");
   AddFolder(app, command.folder);
   app.add_option("--dmi-db-host", command.host, "The server's name or address");
-  app.add_option("--dmi-db-port", command.port, "Its HTTP or HTTPS port")->check(CLI::Range(1, 65535));
-  app.add_flag_callback("--dmi-db-secure", [&command] { command.tls = true; }, "Use TLS");
+  app.add_option("--dmi-db-port", command.port, "Its HTTP or HTTPS port")
+      ->type_name("PORT")
+      ->check(CLI::Range(1, 65535).description(""));
+  app.add_flag_function("--dmi-db-secure", [&command](int64_t count) { command.tls = count > 0; }, "Use TLS");
   app.add_flag_callback("--no-dmi-db-secure", [&command] { command.tls = false; }, "Do not use TLS");
   app.add_option("--dmi-db-ca-file", command.ca_file, "The certificate of the authority to trust");
   app.add_option("--dmi-db-user", command.user, "The user");
@@ -31,7 +35,7 @@ void AddSend(CLI::App& mcapture, CaptureSendCommand& command) {
   app.add_option("--wait", command.wait_seconds,
                  "How long to keep trying a server that is down (default: 30)")
       ->type_name("SECONDS")
-      ->check(CLI::NonNegativeNumber.description(""));
+      ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
   app.callback([&command] { Run(command); });
 }
 
