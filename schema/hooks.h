@@ -40,6 +40,7 @@ struct HookInfo {
   HookPlace place{};
   std::array<Part, 2> parts;
 
+  bool InLayers() const { return place == HookPlace::kLayer || place == HookPlace::kExpertLayer; }
   // Once a training step, not for each sample.
   bool OfStep() const { return place == HookPlace::kHost || parts[0].form == RecordForm::kMatrix; }
 };

@@ -65,7 +65,9 @@ bool AddFlag(const std::string& attribute, const Entry& entry, Launch& launch) {
     return true;
   const Flag* flag = FindFlag(renaming.flag);
   if (flag == nullptr) return false;
-  if (flag->row->verdict == FlagRow::Verdict::kHarmless) return true;
+  // The note on `--eod-mask-loss` depends on this one.
+  if (flag->row->verdict == FlagRow::Verdict::kHarmless && flag->name != "calculate-per-token-loss")
+    return true;
   launch.arguments.push_back("--" + flag->name);
   launch.flag_places[launch.arguments.back()] = entry.place;
   if (flag->arity == Flag::Arity::kNone) return true;

@@ -28,6 +28,10 @@ constexpr FlagRow Harmless(Text flags, Text remark) {
 constexpr FlagRow Unsupported(Text flags, Text feature) {
   return {.verdict = Verdict::kUnsupported, .flags = flags, .remark = feature};
 }
+constexpr FlagRow Remarked(FlagRow row, Text remark) {
+  row.remark = remark;
+  return row;
+}
 constexpr FlagRow ForExperts(FlagRow row) {
   row.is_for_experts = true;
   return row;
@@ -159,22 +163,34 @@ constexpr FlagRow kRows[] = {
            "`cyclic` is the same in every layout, as with `--no-data-sharding`."),
     Switch("reset-position-ids", "data.documents.reset_positions", "true"),
     Switch("reset-attention-mask", "data.documents.reset_attention", "true"),
-    Switch("eod-mask-loss", "data.documents.mask_end_loss", "true"),
+    Remarked(Switch("eod-mask-loss", "data.documents.mask_end_loss", "true"),
+             "The loss is the mean over the global batch's counted tokens. Megatron's is that only with "
+             "`--calculate-per-token-loss`, so without it there is a note."),
     Derive("save= load= finetune no-load-optim pretrained-checkpoint=", "checkpoint.dir",
            "See [Checkpoints](#checkpoints)."),
     Copy("save-interval= persistent-save-interval=", "checkpoint.interval"),
     Copy("log-interval=", "log.interval", "100"),
     Derive("tensorboard-dir=", "log.tensorboard_dir", ""),
-    Switch("dmi-enable", "capture.enabled", "true"),
+    Derive("dmi-enable?", "capture.enabled", "See [Capture](#capture)."),
     Copy("dmi-hook-selection=", "capture.hooks"),
+    Derive("dmi-train-hook-selection=", "capture.hooks",
+           "In place of `--dmi-hook-selection`, for training alone."),
+    Derive("dmi-valid-hook-selection=", "capture.valid_hooks", ""),
+    Derive("dmi-test-hook-selection=", "capture.test_hooks", ""),
+    Copy("dmi-vocab-logits-top-k=", "capture.top_logits"),
     Copy("dmi-layer-stride=1", "capture.layer_stride"),
-    Derive("dmi-layer-indices*", "capture.layers", ""),
-    Derive("dmi-model-id=", "capture.model_id",
-           "Where a `--dmi-*` flag is absent, its `DMI_*` variable counts."),
+    Derive("dmi-layer-indices*", "capture.layers",
+           "`-1` is no layer, so the hooks inside layers are left out."),
+    Derive("dmi-model-id=", "capture.model_id", ""),
+    Derive("capture-dir=", "capture.dir", ""),
     Derive("dmi-db-host=", "capture.db_host", ""),
     Derive("dmi-db-port=", "capture.db_port", ""),
     Derive("dmi-db-database=", "capture.db_database", ""),
     Derive("dmi-clickhouse-table=", "capture.db_table", ""),
+    Derive("dmi-db-user=", "capture.db_user", ""),
+    Derive("dmi-db-secure?", "capture.db_secure", ""),
+    Derive("dmi-db-ca-file=", "capture.db_ca_file", ""),
+    Derive("dmi-spool-dir=", "capture.spool_dir", ""),
 
     Harmless("abort-on-unmet-fused-kernel-constraints attention-backend= cross-entropy-fusion-impl= "
              "cross-entropy-loss-fusion cuda-graph-impl= cuda-graph-modules* cuda-graph-scope* "
@@ -186,11 +202,14 @@ constexpr FlagRow kRows[] = {
              "use-flash-attn-v2 use-legacy-models use-mcore-models use-transformer-engine-op-fuser",
              "It picks kernels."),
     Harmless("accumulate-allreduce-grads-in-fp32 apply-layernorm-1p apply-query-key-layer-scaling "
-             "attention-softmax-in-fp32 calculate-per-token-loss disable-bf16-reduced-precision-matmul "
+             "attention-softmax-in-fp32 disable-bf16-reduced-precision-matmul "
              "fp16-lm-cross-entropy fp32-allreduce main-params-dtype= megatron-fsdp-grad-comm-dtype= "
              "megatron-fsdp-main-grads-dtype= megatron-fsdp-main-params-dtype= moe-router-dtype= "
              "no-query-key-layer-scaling use-precision-aware-optimizer",
              "It changes only rounding."),
+    Harmless("calculate-per-token-loss",
+             "The loss is always the mean over the global batch's counted tokens. With `--eod-mask-loss`, "
+             "Megatron's differs unless it has this flag."),
     Harmless("fp8-param-gather reuse-grad-buf-for-mxfp8-param-ag",
              "The plan decides how FP8 weights are stored and sent."),
     Harmless("num-layers-at-start-in-bf16= num-layers-at-end-in-bf16=",
@@ -242,6 +261,10 @@ constexpr FlagRow kRows[] = {
         "tensorboard-queue-size= timing-log-level= timing-log-option= use-pytorch-profiler wandb-entity= "
         "wandb-entity-name= wandb-exp-name= wandb-project= wandb-project-name= wandb-save-dir=",
         "It concerns logs, checks or profiles."),
+    Harmless("dmi-ch-parallelism= dmi-no-recompute-hook* dmi-ring-payload-mb= dmi-ring-pinned-mb= "
+             "dmi-ring-task-entries=",
+             "It tunes how DMI moves tensors. Here `capture.host_gib` limits the memory for that."),
+    Harmless("dmi-db-password=", "A config never holds the password. See [Capture](#capture)."),
     Harmless(
         "ademamix-alpha= ademamix-alpha-warmup= ademamix-beta3= ademamix-beta3-warmup= balance-loss-weight= "
         "decoupled-min-lr= disable-moe-token-dropping end-weight-decay= goldfish-h= "
@@ -300,9 +323,10 @@ constexpr FlagRow kRows[] = {
 std::vector<Flag> FlagsOf(const FlagRow& row) {
   std::vector<Flag> flags;
   for (const std::string& spelling : Words(row.flags)) {
-    const size_t end = std::min(spelling.find_first_of("=*"), spelling.size());
+    const size_t end = std::min(spelling.find_first_of("=*?"), spelling.size());
     Flag& flag = flags.emplace_back(Flag{.name = spelling.substr(0, end), .row = &row});
-    if (end == spelling.size()) continue;
+    flag.takes_truth = spelling.ends_with('?');
+    if (end == spelling.size() || flag.takes_truth) continue;
     flag.arity = spelling[end] == '=' ? Flag::Arity::kOne : Flag::Arity::kMany;
     flag.neutral_values = Words(spelling.substr(end + 1), "|");
   }
@@ -323,6 +347,7 @@ std::string CopyRemark(const FlagRow& row) {
   std::vector<std::string> sentences;
   if (!row.value.empty()) sentences.push_back(fmt::format("Sets `{}`.", row.value));
   if (!row.fallback.empty()) sentences.push_back(fmt::format("Default: `{}`.", row.fallback));
+  if (!row.remark.empty()) sentences.emplace_back(row.remark);
   return Join(sentences, " ");
 }
 

@@ -18,7 +18,7 @@ struct FlagRow {
 
   Verdict verdict{};
   // Separated by spaces and without dashes in front. `name=` takes a value and `name*` several.
-  // `name=a|b` takes a value, of which a and b change nothing.
+  // `name=a|b` takes a value, of which a and b change nothing. `name?` is a switch that takes `=false` too.
   std::string_view flags;
   std::string_view key;
   std::string_view value;
@@ -32,6 +32,7 @@ struct Flag {
 
   std::string name;
   Arity arity{};
+  bool takes_truth = false;
   std::vector<std::string> neutral_values;
   const FlagRow* row = nullptr;
 };

@@ -20,23 +20,26 @@ std::string DropHint(const std::string& name) {
   return fmt::format("`--drop {}` imports the run without it", FlagName(name));
 }
 
+// Capture only watches a run, so an unknown flag of DMI's is no error.
 Diagnostic UnknownFlag(const Location& location, const std::string& name) {
-  Diagnostic fault{
-      .location = location,
-      .code = "unknown-flag",
-      .message = fmt::format("`{}` is not a flag that the importer knows, so it might change what is trained",
-                             name)};
+  const bool is_for_capture = FlagName(name).starts_with("dmi-");
+  Diagnostic fault{.severity = is_for_capture ? Severity::kWarning : Severity::kError,
+                   .location = location,
+                   .code = is_for_capture ? "left-out" : "unknown-flag",
+                   .message = fmt::format("`{}` is not a flag that the importer knows, so it {}", name,
+                                          is_for_capture ? "is left out; it concerns only what is captured"
+                                                         : "might change what is trained")};
   std::vector<std::string> names;
   for (const Flag& flag : KnownFlags()) names.push_back("--" + flag.name);
   if (const auto nearest = Nearest(name, names))
     fault.hints.push_back(fmt::format("did you mean `{}`?", *nearest));
-  fault.hints.push_back(DropHint(name));
+  if (!is_for_capture) fault.hints.push_back(DropHint(name));
   return fault;
 }
 
 }  // namespace
 
-Flags::Flags(Session& session, const Launch& launch)
+Flags::Flags(Session& session, const Launch& launch, const std::map<std::string, std::string>& environment)
     : session_(session), launch_(launch), last_place_(launch.place) {
   constexpr size_t kMostFlags = 5000;
   const std::vector<std::string>& words = launch.arguments;
@@ -49,7 +52,7 @@ Flags::Flags(Session& session, const Launch& launch)
       ReadStray(words[at++]);
     }
   }
-  ReadCaptureVariables();
+  ReadCaptureVariables(environment);
 
   // DeepSpeed's dense models have one expert.
   const GivenFlag* experts = Find("num-experts");
@@ -80,13 +83,15 @@ Flags::Flags(Session& session, const Launch& launch)
 }
 
 // DMI reads a variable where its flag is absent.
-void Flags::ReadCaptureVariables() {
-  for (const auto& [variable, value] : launch_.environment) {
-    const Flag* flag = variable.starts_with("DMI_") ? FindFlag(variable) : nullptr;
-    if (flag == nullptr || value.empty() || Has(flag->name)) continue;
-    const bool is_off = flag->arity == Flag::Arity::kNone && value != "1" && Folded(value) != "true";
-    if (!is_off && !Drops(flag->name))
-      given_[flag->name] = {.name = "--" + flag->name, .values = {value}, .place = launch_.place};
+void Flags::ReadCaptureVariables(const std::map<std::string, std::string>& environment) {
+  for (const auto& [variable, value] : environment) {
+    if (!variable.starts_with("DMI_") || Trim(value).empty()) continue;
+    const Flag* flag = FindFlag(variable == "DMI_CAPTURE_DIR" ? "capture-dir" : variable);
+    if (flag == nullptr || Has(flag->name) || Drops(flag->name)) continue;
+    given_[flag->name] = {.name = "--" + flag->name,
+                          .values = {std::string(Trim(value))},
+                          .place = launch_.place,
+                          .is_variable = true};
   }
 }
 
@@ -141,7 +146,7 @@ size_t Flags::ReadFlag(size_t at) {
                 {"remove the quotes that keep them together"});
   } else if (flag == nullptr) {
     report.Add(UnknownFlag(report.Locate(given.place), given.name.substr(0, 100)));
-  } else if ((arity == Flag::Arity::kNone) != given.values.empty()) {
+  } else if (!flag->takes_truth && (arity == Flag::Arity::kNone) != given.values.empty()) {
     report.Fail(given.place, "bad-flag",
                 fmt::format("`{}` {} value", given.name, given.values.empty() ? "needs a" : "takes no"));
   } else {
@@ -166,9 +171,7 @@ void Flags::ReadStray(const std::string& word) {
   if (!seems_empty) {
     report.Add(session_.unknowns.Explain(launch_.place, "the list of flags", word));
   } else if (unknown.kind == Unknown::Kind::kUnset) {
-    report.Warn(unknown.place, "unset-variable",
-                fmt::format("`${}` is taken to be empty, as the script never sets it", unknown.name),
-                {fmt::format("if it holds flags, give them with `--env {}=FLAGS`", unknown.name)});
+    session_.unknowns.WarnOfEmpty(unknown);
   }
 }
 

@@ -13,13 +13,14 @@ struct GivenFlag {
   std::string name;  // With its dashes.
   std::vector<std::string> values;
   Place place;
+  bool is_variable = false;  // It comes from DMI's variable for the flag.
 };
 
 // The flags of a launch that have an effect. The last use of each counts.
 class Flags {
  public:
   // Reports those that are unknown, malformed or unsupported, unless the user drops them.
-  Flags(Session& session, const Launch& launch);
+  Flags(Session& session, const Launch& launch, const std::map<std::string, std::string>& environment);
 
   const GivenFlag* Find(std::string_view name) const;
   bool Has(std::string_view name) const { return Find(name) != nullptr; }
@@ -31,7 +32,7 @@ class Flags {
  private:
   size_t ReadFlag(size_t at);
   void ReadStray(const std::string& word);
-  void ReadCaptureVariables();
+  void ReadCaptureVariables(const std::map<std::string, std::string>& environment);
   bool Drops(const std::string& name);
 
   Session& session_;

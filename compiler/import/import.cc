@@ -9,6 +9,7 @@
 #include "compiler/import/advice.h"
 #include "compiler/import/argument_dump.h"
 #include "compiler/import/files.h"
+#include "compiler/import/secrets.h"
 #include "compiler/import/shell/shell.h"
 #include "compiler/import/translate.h"
 #include "schema/error.h"
@@ -122,7 +123,7 @@ std::optional<std::string> ImportConfig(Session& session) {
   try {
     JobOptions job;
     const Launch launch = FindLaunch(session, job);
-    const Flags flags(session, launch);
+    const Flags flags(session, launch, job.environment);
     Draft draft(session);
     const Translation run{session, launch, job, flags, draft};
     CopyFlags(run);
@@ -146,7 +147,7 @@ std::optional<std::string> ImportConfig(Session& session) {
 std::optional<std::string> ImportWords(Session& session) {
   try {
     JobOptions job;
-    std::vector<std::string> words = FindLaunch(session, job).arguments;
+    const std::vector<std::string> words = WithoutPasswords(FindLaunch(session, job).arguments);
     std::string text = "[";
     for (size_t i = 0; i < words.size(); ++i) {
       text += i == 0 ? "\n  " : words[i].starts_with("--") ? ",\n  " : ", ";

@@ -157,6 +157,19 @@ void ReadAssignments(const std::string& word, JobOptions& options) {
   }
 }
 
+// The launchers' own settings win. Apptainer hands APPTAINERENV_X to its container as X.
+void AddExportedVariables(const Launch& launch, JobOptions& options) {
+  auto exported = launch.environment;
+  for (const auto& [name, value] : options.environment) exported[name] = value;
+  const auto add = [&](std::string_view prefix) {
+    for (const auto& [name, value] : exported) {
+      if (name.starts_with(prefix)) options.environment.emplace(name.substr(prefix.size()), value);
+    }
+  };
+  if (options.container_runtime != "apptainer") add("");
+  for (const std::string_view prefix : {"APPTAINERENV_", "SINGULARITYENV_", ""}) add(prefix);
+}
+
 }  // namespace
 
 JobOptions ReadDirectives(Session& session) {
@@ -270,6 +283,7 @@ void ReadLaunchers(const Launch& launch, JobOptions& options) {
     if (options.container_runtime == "apptainer" && launch.environment.contains(name))
       Choose(options, Resource::kMounts, launch.environment.at(name), launch.place);
   }
+  AddExportedVariables(launch, options);
 }
 
 }  // namespace mplan::importer

@@ -37,7 +37,7 @@ struct JobOptions {
   std::set<std::string> schedulers;  // "SBATCH", "PBS" or "COBALT"
   bool has_rank_launcher = false;
   std::string container_runtime;
-  std::map<std::string, std::string> environment;  // As in `mpirun -x NAME=VALUE`.
+  std::map<std::string, std::string> environment;  // Exported, or as in `mpirun -x NAME=VALUE`.
 
   const Choice* Find(Resource resource) const {
     return choices.contains(resource) ? &choices.at(resource) : nullptr;

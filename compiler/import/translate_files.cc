@@ -27,7 +27,13 @@ std::optional<std::string> FolderOf(const Translation& run, std::string_view fla
 
 void TranslateBlend(const Translation& run, const GivenFlag& flag) {
   const std::vector<std::string>& words = flag.values;
-  const bool is_weighted = words.size() > 1 && ParseNumber(words[0]);
+  const auto is_number = [](const std::string& word) { return ParseNumber(word).has_value(); };
+  if (HasUnknown(words[0]) && std::ranges::any_of(words, is_number)) {
+    // It may be a weight, nothing, or the start of the blend, but it is no path.
+    run.draft.Parse("data.paths", words[0], run.Because(flag.name));
+    return;
+  }
+  const bool is_weighted = words.size() > 1 && is_number(words[0]);
   if (is_weighted && words.size() % 2 == 1) {
     run.session.report.Fail(flag.place, "bad-flag",
                             fmt::format("`{}` needs one weight before each path", flag.name));

@@ -4,7 +4,8 @@
 #include <numeric>
 
 #include "compiler/config/text.h"
-#include "compiler/import/shell/shell.h"
+#include "compiler/import/secrets.h"
+#include "compiler/import/shell/syntax.h"
 #include "compiler/import/translate.h"
 
 namespace mplan::importer {
@@ -165,10 +166,8 @@ void TranslateContainer(const Translation& run) {
 }
 
 void TranslateEnvironment(const Translation& run) {
-  std::map<std::string, std::string> environment = run.job.environment;
-  environment.insert(run.launch.environment.begin(), run.launch.environment.end());
   std::vector<std::string> assignments;
-  for (const auto& [name, value] : environment) {
+  for (const auto& [name, value] : run.job.environment) {
     if (!IsAmong(name.substr(0, name.find('_')), "NCCL FI UCX")) continue;
     if (HasUnknown(value) || IsSecret(name, value, /*is_exported=*/true)) {
       run.Warn("", "left-out", fmt::format("`{}` is left out, as its value is secret or not known", name));

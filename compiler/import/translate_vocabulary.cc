@@ -158,6 +158,12 @@ void TranslateDocuments(const Translation& run) {
              "Megatron-LM's rotary positions ignore `--reset-position-ids`",
              {fmt::format("if you meant it, set `{}`", positions)});
   }
+  if (run.flags.Has("eod-mask-loss") && draft.Is("data.documents.mask_end_loss", true) &&
+      !run.flags.Has("calculate-per-token-loss")) {
+    run.session.report.Note(
+        "with `--eod-mask-loss` the loss differs slightly from Megatron-LM's: each counted token of the "
+        "global batch weighs the same, as with `--calculate-per-token-loss`, and not each micro-batch");
+  }
   if (resets_attention || draft.Is(positions, true) || draft.Is("data.documents.mask_end_loss", true))
     TranslateEndToken(run);
 }

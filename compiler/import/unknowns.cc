@@ -62,7 +62,8 @@ std::string Unknowns::Make(Unknown unknown) {
   unknown.cause.clear();
   for (const size_t number : causes) unknown.cause += Marker(number);
 
-  std::string identity = fmt::format("{} {}", static_cast<int>(unknown.kind), unknown.name);
+  std::string identity =
+      fmt::format("{} {} {}", static_cast<int>(unknown.kind), unknown.starts_list, unknown.name);
   if (!unknown.IsVariable() && unknown.kind != Unknown::Kind::kArgument)
     identity += fmt::format(" {} {} {}", unknown.place.file, unknown.place.offset, unknown.cause);
   if (const auto found = markers_.find(identity); found != markers_.end()) return found->second;
@@ -103,10 +104,20 @@ std::string Unknowns::Show(std::string_view text) const {
 }
 
 std::optional<std::string> Unknowns::AsPath(std::string_view text) const {
-  if (!std::ranges::all_of(In(text), &Unknown::IsVariable)) return std::nullopt;
+  const auto is_expanded = [](const Unknown* unknown) {
+    return unknown->IsVariable() && !unknown->starts_list;
+  };
+  if (!std::ranges::all_of(In(text), is_expanded)) return std::nullopt;
   std::string escaped;
   for (const char c : text) escaped.append(c == '$' ? 2 : 1, c);
   return Show(escaped);
+}
+
+void Unknowns::WarnOfEmpty(const Unknown& variable) {
+  report_.Warn(
+      variable.place, "unset-variable",
+      fmt::format("`${}` is taken to be empty, as nothing that runs before this sets it", variable.name),
+      {fmt::format("if the script inherits it, give it with `--env {}=VALUE`", variable.name)});
 }
 
 Diagnostic Unknowns::Explain(Place place, const std::string& subject, std::string_view text) const {

@@ -27,7 +27,8 @@ struct Unknown {
   std::string name;  // The variable, or a description of the output.
   Place place;
   std::string cause;
-  std::string holder;  // The first variable that was given this value.
+  std::string holder;        // The first variable that was given this value.
+  bool starts_list = false;  // The X in X="$X more", which is more likely empty than a path.
 
   bool IsVariable() const { return kind == Kind::kUnset || kind == Kind::kProvided; }
 };
@@ -57,6 +58,8 @@ class Unknowns {
 
   // As a path in a config, where variables are expanded when the run starts.
   std::optional<std::string> AsPath(std::string_view text) const;
+
+  void WarnOfEmpty(const Unknown& variable);
 
   // Says that `subject` depends on the text's unknowns, where they come from and how to supply them.
   Diagnostic Explain(Place place, const std::string& subject, std::string_view text) const;

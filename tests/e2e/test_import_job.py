@@ -95,3 +95,12 @@ def test_exported_nccl_settings_reach_the_job_script(tmp_path):
     import_text(tmp_path, script, "-o", "run.toml")
     job = run("mplan", "sbatch", tmp_path / "run.toml").stdout
     assert re.findall(r"^export '?((?:NCCL|OTHER)[^'\n]*)", job, re.MULTILINE) == ["NCCL_IB_HCA=^mlx5_0"]
+
+
+@pytest.mark.parametrize("prefix", ["APPTAINERENV_", "SINGULARITYENV_"])
+def test_settings_for_the_container_are_carried_over(prefix, tmp_path):
+    script = f"""export NCCL_DEBUG=WARN {prefix}NCCL_DEBUG=INFO {prefix}NCCL_ALGO=Tree {prefix}NCCL_KEY=hush
+{prefix}FI_PROVIDER=cxi apptainer exec --env NCCL_ALGO=Ring image.sif {LAUNCH}
+"""
+    expected = ["FI_PROVIDER=cxi", "NCCL_ALGO=Ring", "NCCL_DEBUG=INFO"]
+    assert config_of(tmp_path, script)["job"]["environment"] == expected

@@ -1,5 +1,6 @@
 """`mplan import` on what only a real run could know, and on scripts that would do harm or never end."""
 
+import json
 import os
 import re
 import subprocess
@@ -74,6 +75,13 @@ def test_conditions_that_leave_one_answer(script, seed, tmp_path):
         "SEED=$(echo '7 / 2' | bc -l)",
         "SEED=$(expr 1+2)",
         "FILES=($(ls)); SEED=${#FILES[@]}",
+        "set -- $(ls); SEED=$#",
+        "set -- /data/*.bin; SEED=$#",
+        "set -- $(ls) 5; SEED=$2",
+        "set -- $(ls); SEED=${2:-5}",
+        "set -- $(ls) 5; shift; SEED=$1",
+        'FILES=($(ls)); count() { SEED=$#; }; count "${FILES[@]}"',
+        "[ -f /no/file ] && shopt -s nocasematch; SEED=1; [[ a == A ]] && SEED=2",
     ],
 )
 def test_no_answer_is_made_up(script, tmp_path):
@@ -107,6 +115,104 @@ def test_a_sourced_file_that_is_missing_may_hold_the_model(tmp_path):
     assert "`$MODEL` at run.sh:2" in errors
     (tmp_path / "model.sh").write_text("\nMODEL='--num-layers 3 --xielu'")
     assert "model.sh:2:23: error: `--xielu`" in refusal(tmp_path, script, "--path-map", "/cluster=.")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'export $(grep -v "^#" .env | xargs)',
+        'eval "$(python settings.py)"',
+        "eval $(first) $(second)",
+        'eval "$(name)=1"',
+        'while read -r line; do declare "$line"; done < .env',
+        'printf -v "$(name)" 1',
+        "source <(python settings.py)",
+    ],
+)
+def test_settings_that_a_program_prints_are_warned_of(line, tmp_path):
+    _, messages = imported(tmp_path, f"\n{line}\n{LAUNCH}")
+    assert re.search(r"run.sh:2:\d+: warning: .*what it sets is not known \[unread-file\]", messages)
+    assert "`$MORE` at run.sh:2" in refusal(tmp_path, f"{line}\n{LAUNCH} $MORE")
+
+
+@pytest.mark.parametrize(
+    "line", ['eval "$(conda shell.bash hook)"', 'eval "HOST=$(hostname)"', "export HOST=$(hostname)"]
+)
+def test_what_sets_only_known_names_is_not_warned_of(line, tmp_path):
+    assert "[unread-file]" not in imported(tmp_path, f"{line}\n{LAUNCH}")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_stale"),
+    [
+        ("echo SEED=6 > made.sh", True),
+        ("cat >> $PWD/./made.sh <<END\nSEED=6\nEND", True),
+        ("({ echo SEED=6; } &> made.sh)", True),
+        ("echo SEED=6 | tee made.sh", True),
+        ("sed -i s/5/6/ made.sh", True),
+        ("cp /other/made.sh .", True),
+        ("python make.py --output=made.sh", True),
+        ("cp made.sh /logs; sed s/5/6/ made.sh > other.sh 2>&1; cat < made.sh", False),
+    ],
+)
+def test_a_file_that_the_script_writes_is_not_read_as_it_was(line, is_stale, tmp_path):
+    (tmp_path / "made.sh").write_text("SEED=5")
+    script = f"{line}\nsource made.sh"
+    if is_stale:
+        errors = refusal(tmp_path, f"{script}\n{LAUNCH} --seed $SEED")
+        assert "the script changes `made.sh` before it reads it" in errors
+        assert "`--seed` depends on" in errors
+    else:
+        assert seed_of(tmp_path, script) == 5
+    assert seed_of(tmp_path, f"source made.sh\n{line}") == 5
+
+
+def data_of(folder, script, blend, *options):
+    launch = LAUNCH.replace("--mock-data", f"--data-path {blend}")
+    report, messages = imported(folder, f"{script}\n{launch}", *options)
+    return report["config"]["data"], messages
+
+
+def test_a_blend_that_a_loop_builds_starts_empty(tmp_path):
+    script = 'for i in 1 2; do BLEND="$BLEND 0.$i /d/p_$i"; done'
+    data, messages = data_of(tmp_path, script, "$BLEND")
+    assert (data["paths"], data["weights"]) == (["/d/p_1", "/d/p_2"], [0.1, 0.2])
+    assert "run.sh:1:18: warning: `$BLEND` is taken to be empty" in messages
+    assert data_of(tmp_path, script, "$BLEND", "--env", "BLEND=")[0] == data
+    assert data_of(tmp_path, script, "$BLEND", "--env", "BLEND=1 /a")[0]["paths"][0] == "/a"
+
+
+@pytest.mark.parametrize(
+    ("script", "paths"),
+    [
+        ("DATA=$DATA/x", ["${DATA}/x"]),
+        ('DATA="1 $DATA"', ["${DATA}"]),
+        ('DATA="$DATA/a $DATA/b"', ["${DATA}/a", "${DATA}/b"]),
+        (': ${DATA:?}; DATA="$DATA /b"', ["${DATA}", "/b"]),
+        ('export CFLAGS="$CFLAGS -O2" PATH=$PATH:/x; DATA="$FIRST /b"', ["${FIRST}", "/b"]),
+    ],
+)
+def test_a_path_from_the_environment_stays(script, paths, tmp_path):
+    data, messages = data_of(tmp_path, script, "$DATA")
+    assert data["paths"] == paths
+    assert "[unset-variable]" not in messages
+
+
+@pytest.mark.parametrize("script", ['source /no/file; DATA="$DATA /b"', 'DATA="$WEIGHT /a 0.5 /b"'])
+def test_an_unknown_start_of_a_blend_is_no_path(script, tmp_path):
+    launch = LAUNCH.replace("--mock-data", "--data-path $DATA")
+    assert "`--data-path` depends on" in refusal(tmp_path, f"{script}\n{launch}")
+
+
+def test_a_variable_that_only_another_branch_sets_is_empty(tmp_path):
+    _, messages = imported(tmp_path, f'if [ "$MOE" = 1 ]; then MORE="--num-experts 4"; fi\n{LAUNCH} $MORE')
+    assert "`$MORE` is taken to be empty, as nothing that runs before this sets it" in messages
+
+
+def test_a_read_only_variable_keeps_its_value(tmp_path):
+    report, messages = imported(tmp_path, f"readonly SEED=5\nSEED=6\n{LAUNCH} --seed $SEED")
+    assert report["config"]["train"]["seed"] == 5
+    assert "run.sh:2:1: warning: `SEED` is read-only" in messages
 
 
 @pytest.mark.parametrize(
@@ -214,3 +320,15 @@ DB_PASSWORD=hush4 srun --export=ALL,NCCL_SECRET=hush5 --container-image docker:/
     result = import_text(tmp_path, script, "--env", "MY_SECRET=hush8", *options, status=0 if options else 1)
     assert "hush" not in result.stdout + result.stderr
     assert ("/out/run-${WANDB_API_KEY}/${MY_SECRET}" in result.stdout) == bool(options)
+
+
+def test_a_secret_is_told_by_its_name(tmp_path):
+    secrets = ["MYPASS", "DB_PW", "db_pass", "MYSQL_PWD", "GPG_PASSPHRASE", "DBPW"]
+    others = ["BYPASS", "CACHE_BYPASS", "NUM_PASSES", "COMPASS", "PWR", "FORWARDPASS", "PASSAGES"]
+    names = secrets + others
+    script = f"""export {" ".join(f"{name}=x" for name in names)} OLD_PWD=/x PIN_PASSWORD=123456 NUM_PASS=2
+python pretrain_gpt.py {" ".join(f"${name}" for name in names)} $OLD_PWD $PIN_PASSWORD $NUM_PASS $PWD
+"""
+    words = json.loads(import_text(tmp_path, script, "--words", "--env", "PWD=/here").stdout)
+    hidden = [f"${{{name}}}" for name in secrets]
+    assert words == [*hidden, *["x"] * len(others), "/x", "${PIN_PASSWORD}", "2", "/here"]

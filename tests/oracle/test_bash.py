@@ -61,6 +61,48 @@ if test "$MODE" != x; then D=1; fi; ! [ a \< b ]; E=$?
 (( SIZE > 12 )) && G=more
 python pretrain_gpt.py --a $A $B $C $D $E $F $G
 """,
+    "tests of unset variables": r"""
+EMPTY=
+[ -n $EMPTY ] && R+=(empty); [ -n "$NONE" ] && R+=(quoted); [[ -n $NONE ]] && R+=(extended)
+[ -n $NONE ] && R+=(n); [ -z $NONE ] && R+=(z); [ ! -n $NONE ] && R+=(not); test -f $NONE && R+=(f)
+[ $NONE != x ] && R+=(differs); [ "$NONE" != x ] && R+=(quoted-differs); [ $NONE ] && R+=(alone)
+[ -n $NONE -a -n $OTHER ] && R+=(both); [ -z $NONE -o -z $OTHER ] && R+=(either)
+[ -n ${11} ] && R+=(argument)
+python pretrain_gpt.py --a ${R[@]}
+""",
+    "lists that start unset": r"""
+for i in 1 2; do A="$A 0.5 /d/p_$i"; B="${B}0.5 /d/p_$i "; export C="$C /d/p_$i"; D=("${D[@]}" 0.5 p_$i); done
+python pretrain_gpt.py --a $A --b $B --c $C --d "${D[@]}" --e "$A"
+""",
+    "nocasematch": r"""
+M=7B-Chat; shopt -s nocasematch
+case $M in 7b-*) A=small ;; *) A=large ;; esac
+[[ $M == 7[a-c]-CHAT ]] && B=1; [[ $M =~ chat ]] && B+=2; [ $M = 7b-chat ] && B+=3; [[ $M == 7[!b]* ]] && B+=4
+shopt -q nocasematch && B+=5; C="${M/chat/x} ${M%chat}"; D=$(bash -c '[[ a == A ]] && echo yes || echo no')
+shopt -u nocasematch; [[ $M == 7b* ]] && B+=6
+python pretrain_gpt.py --a $A $B $C $D
+""",
+    "readonly": r"""
+readonly A=1; declare -r B=2; C=3; readonly C; export C; readonly L=(x y); R=
+A=9; R+=same-line
+if true; then
+  B=9
+  R+=same-command
+fi
+set_a() { A=9; R+=in-function; }
+set_a; R+=after-call
+export A=9 D=4 || R+=e; readonly A=9 || R+=r; unset A || R+=u; read A <<< 9 || R+=i; printf -v A 9; ((A = 9))
+for A in 9; do R+=loop; done
+L+=(z)
+own() { local -r E=5; local A=9; R+=$A$E; }; own; E=6
+F=$(bash -c 'C=7; echo $C')
+A=9 python pretrain_gpt.py --a $A $B $C $D $E $F ${L[@]} $R
+""",
+    "counted arguments": r"""
+count() { R+=" $#"; }
+count "$(hostname)" b; count $(echo a b c); set -- "$(hostname)" b; R+=" $# $2"
+python pretrain_gpt.py --a $R
+""",
     "substitution": r"""
 ROOT=$(pwd); NAME=`basename /a/b/run.json .json`; HOST=$(hostname)
 UP="$(dirname "$(dirname "$ROOT/x/y")")"

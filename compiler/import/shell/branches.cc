@@ -64,8 +64,12 @@ void Shell::Merge(const State& other, Place place, const std::string& cause) {
     if (found == state_.variables.end() || found->second != variable) names.insert(name);
   }
   for (const std::string& name : names) {
-    state_.variables[name] = {};
-    Assign(name, differs("`" + name + "`"));
+    const Variable mine = std::exchange(state_.variables[name], {});
+    const Variable theirs = other.variables.contains(name) ? other.variables.at(name) : Variable{};
+    const std::string value = differs("`" + name + "`");
+    if (mine.items.size() > 1 || theirs.items.size() > 1) lists_.insert(value);
+    Assign(name, value);
+    state_.variables[name].is_read_only = mine.is_read_only || theirs.is_read_only;
   }
   state_.exported.insert(other.exported.begin(), other.exported.end());
   for (const auto& [name, body] : other.functions) {
@@ -73,7 +77,13 @@ void Shell::Merge(const State& other, Place place, const std::string& cause) {
     if (const auto [found, is_new] = state_.functions.emplace(name, body); found->second != body)
       found->second = nullptr;
   }
-  if (state_.arguments != other.arguments) state_.arguments = {differs("`$@`")};
+  if (state_.arguments != other.arguments) {
+    state_.arguments = {differs("`$@`")};
+    state_.has_split_arguments = true;
+    lists_.insert(state_.arguments[0]);
+  }
+  if (!other.ignores_case.is_known() || state_.ignores_case.value != other.ignores_case.value)
+    state_.ignores_case = Truth::Open(differs("`nocasematch`"));
   if (state_.folder != other.folder) state_.folder = differs("the working folder");
   if (state_.output != other.output) state_.output = differs("the output");
   if (!state_.status.is_known() || !other.status.is_known() || state_.status.value != other.status.value)

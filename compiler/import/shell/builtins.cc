@@ -96,17 +96,71 @@ void Shell::Leave(const Fields& words) {
   if (words[0] == "exit") exit_ = place_;
 }
 
+void Shell::Eval(const std::string& code) {
+  for (const std::string_view command : Split(code, ";\n")) {
+    const std::string_view text = Trim(command);
+    const size_t end = text.find_first_of("= \t");
+    const bool assigns = end != std::string_view::npos && text[end] == '=';
+    if (assigns ? HasUnknown(text.substr(0, end)) : HasUnknown(text) && Trim(WithoutUnknowns(text)).empty()) {
+      WarnOfUnknownSettings("eval");
+      break;
+    }
+  }
+  RunCode(code, place_.Roughly());
+}
+
 void Shell::Set(const Fields& words) {
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string& word = words[i];
     if (word == "--" || (!word.starts_with('-') && !word.starts_with('+'))) {
       state_.arguments.assign(words.begin() + i + (word == "--" ? 1 : 0), words.end());
       state_.has_users_arguments = false;
+      state_.has_split_arguments = true;
       return;
     }
     const bool names_option = word.ends_with('o') && ++i < words.size();
     if (word.find('a') != std::string::npos || (names_option && words[i] == "allexport"))
       state_.exports_all = word[0] == '-';
+  }
+}
+
+void Shell::Shift(int64_t count) {
+  Fields& arguments = state_.arguments;
+  Spend(arguments.size());
+  const auto counted = static_cast<int64_t>(CountedArguments());
+  if (state_.has_split_arguments && counted < std::ssize(arguments) && count > counted) {
+    arguments = {unknowns_.Derive(arguments[counted], place_)};
+    lists_.insert(arguments[0]);
+    state_.status = Truth::Open(arguments[0]);
+    return;
+  }
+  state_.status = {count >= 0 && count <= std::ssize(arguments)};
+  if (state_.status.value) arguments.erase(arguments.begin(), arguments.begin() + count);
+}
+
+void Shell::Shopt(const Fields& words) {
+  if (std::ranges::find(words, "nocasematch") == words.end()) return;
+  std::string options;
+  for (const std::string& word : words) options += word.starts_with('-') ? word : "";
+  if (options.find_first_of("su") == std::string::npos) {
+    state_.status = state_.ignores_case;
+    Print(Output("the output of `shopt`"));
+  } else {
+    state_.ignores_case = {options.find('s') != std::string::npos};
+  }
+}
+
+void Shell::Unset(const Fields& words) {
+  for (const std::string& operand : Operands(words)) {
+    const std::string variable = operand.substr(0, NameSize(operand));
+    if (!MayChange(variable)) continue;
+    if (variable == operand) {
+      state_.variables[variable] = {};
+      state_.exported.erase(variable);
+    } else if (operand.ends_with(']') && operand[variable.size()] == '[') {
+      const std::string subscript = operand.substr(variable.size() + 1, operand.size() - variable.size() - 2);
+      state_.variables[variable].items.erase(IndexOf(variable, subscript, /*adds=*/false).value_or(-1));
+    }
   }
 }
 
@@ -124,8 +178,13 @@ void Shell::ReadInto(const Fields& words, const std::optional<std::string>& inpu
     reads_all |= word.ends_with('d') && i + 1 < words.size() && words[i + 1].empty();
     is_known &= word.find_first_not_of(reads_all ? "-rad" : "-ra") == std::string::npos;
   }
+  if (std::erase_if(names, [this](const std::string& name) { return !MayChange(name); }) > 0) {
+    if (names.empty()) return;
+    is_known = false;
+  }
   if (!is_known || names.size() != 1) {
     const std::string unknown = Output(fmt::format("the result of `{}`", words[0]));
+    if (is_array || words[0] != "read") lists_.insert(unknown);
     for (const std::string& name : names) {
       state_.variables[name] = {};
       Assign(name, unknown);
@@ -155,9 +214,7 @@ bool Shell::RunBuiltin(const Fields& words, const std::optional<std::string>& in
     return true;
   }
   if (name == "eval") {
-    const std::string code = Join(rest, " ");
-    has_unread_file_ |= IsOneUnknown(code);
-    RunCode(code, place_.Roughly());
+    Eval(Join(rest, " "));
     return true;
   }
   state_.status = {};
@@ -170,23 +227,11 @@ bool Shell::RunBuiltin(const Fields& words, const std::optional<std::string>& in
   } else if (name == "set") {
     Set(words);
   } else if (name == "shift") {
-    const int64_t count = rest.empty() ? 1 : SmallInteger(rest[0]).value_or(-1);
-    Spend(state_.arguments.size());
-    state_.status = {count >= 0 && count <= std::ssize(state_.arguments)};
-    if (state_.status.value)
-      state_.arguments.erase(state_.arguments.begin(), state_.arguments.begin() + count);
+    Shift(rest.empty() ? 1 : SmallInteger(rest[0]).value_or(-1));
+  } else if (name == "shopt") {
+    Shopt(rest);
   } else if (name == "unset") {
-    for (const std::string& operand : Operands(words)) {
-      const std::string variable = operand.substr(0, NameSize(operand));
-      if (variable == operand) {
-        state_.variables[variable] = {};
-        state_.exported.erase(variable);
-      } else if (operand.ends_with(']') && operand[variable.size()] == '[') {
-        const std::string subscript =
-            operand.substr(variable.size() + 1, operand.size() - variable.size() - 2);
-        state_.variables[variable].items.erase(IndexOf(variable, subscript, /*adds=*/false).value_or(-1));
-      }
-    }
+    Unset(words);
   } else if (name == "let") {
     for (const std::string& expression : rest) Calculate(expression);
   } else if (name == "cd" || name == "pushd") {
@@ -209,7 +254,7 @@ bool Shell::RunBuiltin(const Fields& words, const std::optional<std::string>& in
     Assign("OPTIND", "1");
     state_.status = {false};
   } else {
-    return IsAmong(name, ": true trap wait shopt ulimit umask alias");
+    return IsAmong(name, ": true trap wait ulimit umask alias");
   }
   return true;
 }
@@ -242,7 +287,11 @@ void Shell::Printf(Fields words) {
       }
     }
   } while (next > 1 && next < words.size());
-  assigns ? Assign(variable, text) : Print(text);
+  if (HasUnknown(variable)) {
+    WarnOfUnknownSettings("printf -v");
+  } else {
+    assigns ? Assign(variable, text) : Print(text);
+  }
 }
 
 bool Shell::RunPrinter(const Fields& words, const std::optional<std::string>& input) {

@@ -43,7 +43,11 @@ Truth Shell::Judge(const std::string& texts, const std::function<bool()>& verdic
 Truth Shell::MatchOf(const std::string& pattern, const std::string& text) {
   if (pattern == "*") return {};
   if (pattern.empty() && !WithoutUnknowns(text).empty()) return {false};
-  return Judge(pattern + text, [&] { return Match(WithoutUnknowns(pattern), WithoutUnknowns(text)); });
+  const auto matches = [&](bool ignores_case) {
+    return Match(WithoutUnknowns(pattern), WithoutUnknowns(text), ignores_case);
+  };
+  if (!state_.ignores_case.is_known() && matches(true) != matches(false)) return state_.ignores_case;
+  return Judge(pattern + text, [&] { return matches(state_.ignores_case.value); });
 }
 
 class Shell::Test {
@@ -53,6 +57,8 @@ class Shell::Test {
 
   // A malformed test fails, as in bash.
   Truth Evaluate() {
+    if (!is_extended() && words_.size() == 3 && IsAmong(words_[1], "-a -o"))
+      return (words_[1] == "-a" ? Both : Either)(Unary('n', words_[0]), Unary('n', words_[2]));
     const Truth truth = Any();
     return at_ == words_.size() ? truth : shell_.Judge(Join(words_, ""), [] { return false; });
   }
@@ -115,7 +121,8 @@ class Shell::Test {
     if (HasUnknown(operand) && shell_.Guess(operand) == "")
       return shell_.Judge(operand, [] { return false; });
     // A file that is here is taken to be on the cluster, but one that is not may be there all the same.
-    const auto file = FindFile(shell_.unknowns_.Show(shell_.Absolute(operand)), shell_.session_.request);
+    auto file = FindFile(shell_.unknowns_.Show(shell_.Absolute(operand)), shell_.session_.request);
+    if (shell_.IsWritten(operand)) file.reset();
     shell_.Spend(200);
     if (file && (operation == 'e' || operation == 'r')) return {};
     if (file && (operation == 'f' || operation == 'd')) return {is_directory(*file) == (operation == 'd')};
@@ -155,6 +162,27 @@ class Shell::Test {
 
 Truth Shell::RunTest(const Fields& words, const Fields& patterns) {
   return Test(*this, words, patterns).Evaluate();
+}
+
+// An unset variable without quotes leaves no word, so `[ -n $UNSET ]` holds and `[ $UNSET != a ]` fails.
+void Shell::RunPlainTest(const Command& command) {
+  Fields words;
+  std::string vanished;
+  for (const Word& word : command.words) {
+    const bool is_quoted = std::ranges::any_of(word, &Part::is_quoted);
+    for (std::string& field : Expand({word})) {
+      if (!is_quoted && HasUnknown(field) && Guess(field) == "") {
+        vanished += field;
+      } else {
+        words.push_back(std::move(field));
+      }
+    }
+  }
+  if (state_.flow != Flow::kOnward) return;
+  RunBuiltin(words, std::nullopt);
+  Truth& truth = state_.status;
+  if (!vanished.empty() && truth.certainty != Truth::Certainty::kUnknown)
+    truth = Judge(vanished + truth.cause, [&truth] { return truth.value; });
 }
 
 }  // namespace mplan::importer

@@ -102,6 +102,7 @@ void Shell::SplitFields(const Pieces& pieces, Fields& fields) {
   std::string field;
   bool is_begun = false;
   bool is_pattern = false;
+  bool is_split = false;
   bool ended_at_blank = false;
   const auto finish = [&] {
     if (!std::exchange(is_begun, false)) return;
@@ -109,6 +110,12 @@ void Shell::SplitFields(const Pieces& pieces, Fields& fields) {
     SpendOnText(field.size());
     const bool names_files = std::exchange(is_pattern, false) && field.find('/') != std::string::npos;
     fields.push_back(names_files ? Output("the list of files that match the pattern") : field);
+    // A variable from the environment is taken to be one word.
+    const auto is_output = [this](const std::string& word) {
+      const Unknown* unknown = IsOneUnknown(word) ? unknowns_.In(word)[0] : nullptr;
+      return unknown != nullptr && !unknown->IsVariable() && unknown->kind != Unknown::Kind::kArgument;
+    };
+    if (names_files || (is_split && is_output(field))) lists_.insert(fields.back());
     field.clear();
   };
   for (const Piece& piece : pieces) {
@@ -118,6 +125,7 @@ void Shell::SplitFields(const Pieces& pieces, Fields& fields) {
     for (const char c : piece.text) {
       if (!piece.splits || separators.find(c) == std::string::npos) {
         field += c;
+        is_split = piece.splits;
         is_begun = true;
         is_pattern |= !piece.is_quoted && (c == '*' || c == '?');
         ended_at_blank = false;

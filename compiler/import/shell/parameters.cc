@@ -10,9 +10,12 @@ namespace mplan::importer {
 namespace {
 
 // How much of the pattern matches this one character; 0 if it does not.
-size_t MatchOne(std::string_view pattern, char c) {
+size_t MatchOne(std::string_view pattern, char c, bool ignores_case) {
+  const auto is_it = [&](char other) {
+    return other == c || (ignores_case && IsLetter(c) && (other ^ 0x20) == c);
+  };
   if (pattern[0] == '?') return 1;
-  if (pattern[0] == '\\' && pattern.size() > 1) return pattern[1] == c ? 2 : 0;
+  if (pattern[0] == '\\' && pattern.size() > 1) return is_it(pattern[1]) ? 2 : 0;
   if (pattern[0] == '[') {
     constexpr size_t kLongestSet = 100;
     const std::string_view set = pattern.substr(0, kLongestSet);
@@ -20,11 +23,13 @@ size_t MatchOne(std::string_view pattern, char c) {
     while (end != std::string_view::npos && set[end - 1] == ':' &&
            set.rfind("[:", end) != std::string_view::npos)
       end = set.find(']', end + 1);
-    if (end != std::string_view::npos)
-      return fnmatch(std::string(set.substr(0, end + 1)).c_str(), std::string(1, c).c_str(), 0) == 0 ? end + 1
+    if (end != std::string_view::npos) {
+      const std::string whole(set.substr(0, end + 1));
+      return fnmatch(whole.c_str(), std::string(1, c).c_str(), ignores_case ? FNM_CASEFOLD : 0) == 0 ? end + 1
                                                                                                      : 0;
+    }
   }
-  return pattern[0] == c ? 1 : 0;
+  return is_it(pattern[0]) ? 1 : 0;
 }
 
 std::string ChangeCase(std::string text, const std::string& operation) {
@@ -40,7 +45,7 @@ bool IsPlain(std::string_view pattern) { return pattern.find_first_of("*?[\\") =
 
 }  // namespace
 
-bool Shell::Match(std::string_view pattern, std::string_view text) {
+bool Shell::Match(std::string_view pattern, std::string_view text, bool ignores_case) {
   size_t at = 0;
   size_t after_star = std::string_view::npos;
   size_t star_end = 0;
@@ -51,7 +56,8 @@ bool Shell::Match(std::string_view pattern, std::string_view text) {
       after_star = ++at;
       star_end = i;
       if (at == pattern.size()) return true;
-    } else if (const size_t size = at < pattern.size() ? MatchOne(pattern.substr(at), text[i]) : 0;
+    } else if (const size_t size =
+                   at < pattern.size() ? MatchOne(pattern.substr(at), text[i], ignores_case) : 0;
                size > 0) {
       at += size;
       ++i;
@@ -151,6 +157,7 @@ std::string Shell::Replace(const Part& part, const std::string& text) {
   const std::string pattern = ExpandPattern(part.operands[0]);
   const std::string replacement = part.operands.size() > 1 ? ExpandText(part.operands[1]) : "";
   if (HasUnknown(text + pattern)) return unknowns_.Derive(text + pattern, part.place);
+  if (!state_.ignores_case.is_known()) return unknowns_.Derive(state_.ignores_case.cause, part.place);
   if (pattern.empty() && part.operation == "/#") return replacement + text;
   if (pattern.empty()) return part.operation == "/%" ? text + replacement : text;
   const size_t longest = IsPlain(pattern) ? pattern.size() : text.size();
@@ -159,7 +166,8 @@ std::string Shell::Replace(const Part& part, const std::string& text) {
   while (at < text.size() && (at == 0 || part.operation != "/#")) {
     const std::string_view rest = std::string_view(text).substr(at);
     size_t size = part.operation == "/%" ? rest.size() : std::min(longest, rest.size());
-    while (size > 0 && !Match(pattern, rest.substr(0, size))) size = part.operation == "/%" ? 0 : size - 1;
+    while (size > 0 && !Match(pattern, rest.substr(0, size), state_.ignores_case.value))
+      size = part.operation == "/%" ? 0 : size - 1;
     if (size == 0) {
       result += text[at++];
       continue;

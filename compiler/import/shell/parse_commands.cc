@@ -326,7 +326,10 @@ bool Parser::TakeRedirection(Command& command) {
   for (const std::string_view symbol : {"&>>", "&>", ">>", ">&", ">|", "<&", "<>", ">", "<"}) {
     if ((symbol.size() == 1 && Peek(1) == '(') || !Take(symbol)) continue;
     command.redirects_output |= is_standard_output && symbol[0] != '<';
-    NeedWord();
+    Word target = NeedWord();
+    const bool is_descriptor =
+        symbol == ">&" && target[0].text.find_first_not_of("0123456789-") == std::string::npos;
+    if (symbol[0] != '<' && !is_descriptor) command.outputs.push_back(std::move(target));
     return true;
   }
   at_ = start;

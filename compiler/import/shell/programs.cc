@@ -38,6 +38,9 @@ void Shell::RunProgram(const Fields& words, const std::optional<std::string>& in
                              unknowns_.Show(words[0])),
                  {"look above it for a comment, a blank line or a missing backslash"});
   }
+  // What these print for `eval` only sets up Python.
+  if (IsAmong(name, "conda mamba micromamba") && std::ranges::find(words, "hook") != words.end()) return;
+  NoteWrites(words);
   const auto trainer = std::ranges::find_if(words, IsTrainer);
   const bool may_launch = !IsAmong(name, kFileTools) && name != "sbatch" && name != "qsub";
   for (size_t i = 0; may_launch && i < words.size(); ++i) {
@@ -95,6 +98,7 @@ void Shell::InChildShell(const Fields& launcher, const Fields& arguments, const 
   Subshell([&] {
     for (auto& [name, variable] : state_.variables) {
       if (!state_.exported.contains(name)) variable = {};
+      variable.is_read_only = false;
     }
     for (const std::string& word : launcher) {
       const std::string name = word.substr(0, word.find('='));
@@ -106,6 +110,8 @@ void Shell::InChildShell(const Fields& launcher, const Fields& arguments, const 
     state_.script = arguments[0];
     state_.arguments.assign(arguments.begin() + 1, arguments.end());
     state_.has_users_arguments = false;
+    state_.has_split_arguments = false;
+    state_.ignores_case = {false};
     action();
   });
   launcher_.resize(outer_size);
@@ -115,7 +121,7 @@ void Shell::InChildShell(const Fields& launcher, const Fields& arguments, const 
 bool Shell::RunFile(const std::string& path) {
   Spend(200);
   const auto file = FindFile(unknowns_.Show(Absolute(path)), session_.request);
-  if (!file || is_directory(*file)) return false;
+  if (!file || is_directory(*file) || IsWritten(path)) return false;
   const std::string name = file->lexically_normal();
   if (!files_.contains(name)) {
     std::optional<std::string> text;
@@ -146,11 +152,13 @@ void Shell::Source(const Fields& words) {
   // These only set up Python or modules, and are written in more of bash than is followed here.
   const bool is_setup = IsAmong(
       BaseName(words[1]), "activate conda.sh .bashrc .bash_profile profile modules.sh lmod.sh setup-env.sh");
-  if (!is_setup && !RunFile(words[1])) {
-    has_unread_file_ = true;
-    report_.Warn(place_, "unread-file",
-                 fmt::format("cannot read `{}`, so what it sets is not known", unknowns_.Show(words[1])),
-                 {"if it holds settings, say where it is with `--path-map FOLDER=LOCAL_FOLDER`"});
+  const std::string name = unknowns_.Show(words[1]);
+  if (!is_setup && IsWritten(words[1])) {
+    WarnOfUnread(fmt::format("the script changes `{}` before it reads it", name),
+                 "if it holds settings, write them out in a copy of the script");
+  } else if (!is_setup && !RunFile(words[1])) {
+    WarnOfUnread(fmt::format("cannot read `{}`", name),
+                 "if it holds settings, say where it is with `--path-map FOLDER=LOCAL_FOLDER`");
   }
   if (words.size() > 2) state_.arguments = arguments;
 }

@@ -13,7 +13,10 @@ void Shell::RunCode(std::string_view code, Place start) {
   while (state_.flow == Flow::kOnward) {
     std::optional<Command> line = parser.NextLine();
     if (!line) break;
+    const size_t parked = parked_.size();
     Run(lines_.emplace_back(std::move(*line)));
+    if (state_.flow == Flow::kAbort) state_.flow = Flow::kOnward;
+    Rejoin(parked, Flow::kAbort);
   }
 }
 
@@ -24,6 +27,7 @@ void Shell::Run(const Command& command) {
   const bool was_capturing = is_capturing_;
   is_capturing_ &= !command.redirects_output;
   Spend(25);
+  if (!command.outputs.empty()) NoteRedirections(command);
   Dispatch(command);
   is_capturing_ = was_capturing;
   place_ = outer;
@@ -148,6 +152,7 @@ void Shell::RunFor(const Command& loop) {
   const size_t parked = parked_.size();
   bool goes_on = true;
   for (const std::string& item : Expand(loop.words)) {
+    if (!MayChange(loop.name)) break;
     // An unknown word may be any number of words.
     const Truth exists = IsOneUnknown(item) ? Truth::Open(item) : Truth{};
     Branch(
@@ -175,7 +180,30 @@ void Shell::RunCase(const Command& command, const std::string& subject, size_t f
   state_.status = {};
 }
 
+void Shell::RunAssignments(const Command& command) {
+  bool substitutes = false;
+  for (const Assignment& assignment : command.assignments) {
+    if (!MayChange(assignment.name)) {
+      state_.flow = Flow::kAbort;
+      return;
+    }
+    Assign(assignment);
+    for (const Assignment::Element& element : assignment.elements)
+      substitutes |=
+          std::ranges::find(element.value, Part::Kind::kCommand, &Part::kind) != element.value.end();
+  }
+  if (!substitutes) state_.status = {};
+  if (command.assignments.empty()) Print(Output("the file's content"));
+}
+
 void Shell::RunSimple(const Command& command) {
+  const Part* first =
+      !command.words.empty() && command.words[0].size() == 1 ? command.words[0].data() : nullptr;
+  if (first != nullptr && (first->IsBare("[") || first->IsBare("test")) &&
+      !state_.functions.contains(first->text)) {
+    RunPlainTest(command);
+    return;
+  }
   // What a script prints about its flags is not where they are set.
   const bool prints = !command.words.empty() && IsAmong(command.words[0][0].text, "echo printf");
   const bool noted_flags = std::exchange(notes_flags_, is_capturing_ || !prints);
@@ -183,21 +211,14 @@ void Shell::RunSimple(const Command& command) {
   notes_flags_ = noted_flags;
 
   if (words.empty()) {
-    bool substitutes = false;
-    for (const Assignment& assignment : command.assignments) {
-      Assign(assignment);
-      for (const Assignment::Element& element : assignment.elements)
-        substitutes |=
-            std::ranges::find(element.value, Part::Kind::kCommand, &Part::kind) != element.value.end();
-    }
-    if (!substitutes) state_.status = {};
-    if (command.assignments.empty()) Print(Output("the file's content"));
+    RunAssignments(command);
     return;
   }
 
   std::map<std::string, std::optional<Variable>> hidden;
   Fields lent;  // Exported for this command alone.
   for (const Assignment& assignment : command.assignments) {
+    if (!MayChange(assignment.name)) continue;
     const auto found = state_.variables.find(assignment.name);
     hidden.emplace(assignment.name,
                    found == state_.variables.end() ? std::nullopt : std::optional(found->second));
@@ -224,16 +245,18 @@ void Shell::RunSimple(const Command& command) {
 void Shell::Call(const Command& body, const Fields& words) {
   Fields arguments = std::exchange(state_.arguments, Fields(words.begin() + 1, words.end()));
   const bool had_users_arguments = std::exchange(state_.has_users_arguments, false);
+  const bool had_split_arguments = std::exchange(state_.has_split_arguments, false);
   const size_t parked = parked_.size();
   state_.hidden.emplace_back();
   Run(body);
-  if (state_.flow != Flow::kExit) state_.flow = Flow::kOnward;
+  if (state_.flow != Flow::kExit && state_.flow != Flow::kAbort) state_.flow = Flow::kOnward;
   Rejoin(parked, Flow::kReturn);
   parked_.resize(parked);
   Restore(state_.hidden.back());
   state_.hidden.pop_back();
   state_.arguments = std::move(arguments);
   state_.has_users_arguments = had_users_arguments;
+  state_.has_split_arguments = had_split_arguments;
 }
 
 }  // namespace mplan::importer

@@ -68,6 +68,16 @@ void Shell::Print(const std::string& text) {
   SpendOnText(state_.output.size());
 }
 
+void Shell::WarnOfUnread(const std::string& what, const std::string& hint) {
+  has_unread_file_ = true;
+  report_.Warn(place_, "unread-file", what + ", so what it sets is not known", {hint});
+}
+
+void Shell::WarnOfUnknownSettings(const std::string& builtin) {
+  WarnOfUnread(fmt::format("only a real run would know what `{}` is given here", builtin),
+               "if it sets anything that the launch uses, write that out in a copy of the script");
+}
+
 Launch Shell::FollowScript() {
   state_.variables["BASH_SOURCE"].items[0] = state_.script;
   RunCode(report_.Text(0), {.offset = 0});
@@ -94,8 +104,8 @@ Launch Shell::ChooseLaunch() {
   if (launches_.empty()) RefuseNoLaunch();
 
   const auto chosen = static_cast<size_t>(session_.request.launch);
-  if (chosen == 0 && launches_.size() == 1) return launches_[0];
-  if (chosen > 0 && chosen <= launches_.size()) return launches_[chosen - 1];
+  if (chosen == 0 && launches_.size() == 1) return WithoutListStarts(launches_[0]);
+  if (chosen > 0 && chosen <= launches_.size()) return WithoutListStarts(launches_[chosen - 1]);
   Diagnostic fault{.location = report_.Locate(launches_.back().place),
                    .code = "several-launches",
                    .message = chosen > 0
@@ -105,6 +115,22 @@ Launch Shell::ChooseLaunch() {
   for (size_t i = 0; i < std::min<size_t>(launches_.size(), 8); ++i)
     fault.notes.push_back(fmt::format("launch {} is at {}", i + 1, report_.Where(launches_[i].place)));
   throw Refusal(fault);
+}
+
+// A list that the script builds up starts empty, unless something unread may have begun it.
+Launch Shell::WithoutListStarts(Launch launch) {
+  if (launch.follows_unread_file) return launch;
+  Fields arguments;
+  for (std::string& word : launch.arguments) {
+    const Unknown* first = MarkerSize(word) > 0 ? unknowns_.In(word)[0] : nullptr;
+    if (first != nullptr && first->starts_list) {
+      unknowns_.WarnOfEmpty(*first);
+      if (word.erase(0, MarkerSize(word)).empty()) continue;
+    }
+    arguments.push_back(std::move(word));
+  }
+  launch.arguments = std::move(arguments);
+  return launch;
 }
 
 void Shell::RefuseNoLaunch() const {

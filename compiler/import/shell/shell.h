@@ -17,8 +17,6 @@ namespace mplan::importer {
 
 using Fields = std::vector<std::string>;
 
-bool IsSecret(const std::string& name, std::string_view value, bool is_exported);
-
 class Shell {
  public:
   Shell(Session& session, JobEnvironment job);
@@ -47,7 +45,10 @@ class Shell {
   State Snapshot();
   std::string Output(const std::string& description);
   void Print(const std::string& text);
+  void WarnOfUnread(const std::string& what, const std::string& hint);
+  void WarnOfUnknownSettings(const std::string& builtin);
   Launch ChooseLaunch();
+  Launch WithoutListStarts(Launch launch);
   [[noreturn]] void RefuseNoLaunch() const;
 
   // variables.cc
@@ -55,12 +56,16 @@ class Shell {
   std::optional<std::string> Read(const std::string& name, int64_t index, Place place);
   Fields ReadAll(const std::string& name, Place place);
   std::optional<std::string> ReadSpecial(const std::string& name, Place place);
+  size_t CountedArguments();
+  bool MayChange(const std::string& name);
+  void MarkListStart(const std::string& name, std::string& value);
   std::optional<int64_t> IndexOf(const std::string& name, const std::string& subscript, bool adds);
   void Assign(const std::string& name, std::string value, int64_t index = 0);
   void Assign(const Assignment& assignment);
   void AssignList(const Assignment& assignment);
   void Declare(const Command& command);
-  void Declare(const std::string& name, const std::string& builtin, const std::string& options);
+  bool Declare(const std::string& name, const std::string& builtin, const std::string& options);
+  void MakeReadOnly(const std::string& name);
   void Restore(const std::map<std::string, std::optional<Variable>>& hidden);
   std::optional<std::string> Guess(std::string_view text) const;
   void NoteGuess(std::string_view text);
@@ -83,13 +88,14 @@ class Shell {
   Fields Slice(const Part& part, Fields items);
   std::string Edit(const Part& part, const std::string& text);
   std::string Replace(const Part& part, const std::string& text);
-  bool Match(std::string_view pattern, std::string_view text);
+  bool Match(std::string_view pattern, std::string_view text, bool ignores_case = false);
 
   // arithmetic.cc: a number, or an unknown.
   std::string Calculate(const std::string& expression);
 
   // conditions.cc
   Truth RunTest(const Fields& words, const Fields& patterns = {});
+  void RunPlainTest(const Command& command);
   Truth Judge(const std::string& texts, const std::function<bool()>& verdict);
   Truth MatchOf(const std::string& pattern, const std::string& text);
 
@@ -109,6 +115,7 @@ class Shell {
   void RunWhile(const Command& loop);
   void RunFor(const Command& loop);
   void RunCase(const Command& command, const std::string& subject, size_t first_arm);
+  void RunAssignments(const Command& command);
   void RunSimple(const Command& command);
   void Call(const Command& body, const Fields& words);
 
@@ -116,7 +123,11 @@ class Shell {
   bool RunBuiltin(const Fields& words, const std::optional<std::string>& input);
   bool RunPrinter(const Fields& words, const std::optional<std::string>& input);
   void Leave(const Fields& words);
+  void Eval(const std::string& code);
   void Set(const Fields& words);
+  void Shift(int64_t count);
+  void Shopt(const Fields& words);
+  void Unset(const Fields& words);
   void ReadInto(const Fields& words, const std::optional<std::string>& input);
   void Printf(Fields words);
   std::string Absolute(const std::string& path) const;
@@ -128,6 +139,13 @@ class Shell {
   bool RunFile(const std::string& path);
   void Source(const Fields& words);
   void RecordLaunch(const Fields& launcher, const Fields& arguments);
+
+  // writes.cc
+  std::string FileIdentity(const std::string& path);
+  void NoteWrite(const std::string& path);
+  void NoteRedirections(const Command& command);
+  void NoteWrites(const Fields& words);
+  bool IsWritten(const std::string& path);
 
   // A branch that left a loop or a function, while the other went on.
   struct Parked {
@@ -144,7 +162,9 @@ class Shell {
   std::vector<Parked> parked_;
   std::deque<Command> lines_;  // Functions point into them.
   std::map<std::string, int> files_;
-  Place place_;  // Of the command that is running.
+  std::set<std::string> written_;
+  std::set<std::string> lists_;  // Unknowns that stand for any number of words.
+  Place place_;                  // Of the command that is running.
   size_t work_ = 0;
   int depth_ = 0;
   bool is_capturing_ = false;

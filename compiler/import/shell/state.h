@@ -39,22 +39,26 @@ struct Variable {
   std::map<std::string, int64_t> keys;  // Of an associative array.
   bool is_associative = false;
   bool is_integer = false;
+  bool is_read_only = false;
 
   bool operator==(const Variable&) const = default;
 };
 
-enum class Flow : uint8_t { kOnward, kBreak, kContinue, kReturn, kExit };
+// After kAbort, bash goes on with the script's next line that is inside no other command.
+enum class Flow : uint8_t { kOnward, kBreak, kContinue, kReturn, kAbort, kExit };
 
 // All that a branch or a subshell may change.
 struct State {
   std::map<std::string, Variable> variables;
   std::set<std::string> exported;
   bool exports_all = false;
+  Truth ignores_case{false};                                           // shopt nocasematch
   std::vector<std::map<std::string, std::optional<Variable>>> hidden;  // By each call's locals.
   std::map<std::string, const Command*> functions;
   std::string script;  // $0
   std::vector<std::string> arguments;
   bool has_users_arguments = true;
+  bool has_split_arguments = false;  // As by `set`, so that those after a list have no known position.
   std::string folder;
   std::vector<std::string> folders;  // Left by pushd.
   std::string output;                // So far, of the innermost command substitution.

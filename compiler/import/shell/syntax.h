@@ -74,6 +74,7 @@ struct Command {
   std::vector<Assignment> assignments;
   std::vector<Command> children;
   std::shared_ptr<Word> input;  // A here-document or here-string.
+  std::vector<Word> outputs;    // The files that its redirections write.
   bool redirects_output = false;
 };
 

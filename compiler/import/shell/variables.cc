@@ -2,6 +2,7 @@
 #include <charconv>
 
 #include "compiler/config/text.h"
+#include "compiler/import/secrets.h"
 #include "compiler/import/shell/shell.h"
 
 namespace mplan::importer {
@@ -14,19 +15,6 @@ int64_t NextIndex(const Variable& variable) {
 
 }  // namespace
 
-bool IsSecret(const std::string& name, std::string_view value, bool is_exported) {
-  // EOD_TOKEN=50256 is none.
-  if (value.size() <= 6 && std::ranges::all_of(value, IsDigit)) return false;
-  const std::string folded = Folded(name);
-  for (const char* mark : {"secret", "passw", "credential", "apikey", "accesskey", "privatekey"}) {
-    if (folded.find(mark) != std::string::npos) return true;
-  }
-  if (folded.ends_with("token")) return true;
-  return is_exported && std::ranges::any_of(Split(name, "_"), [](std::string_view part) {
-           return IsAmong(Folded(part), "key token pass auth pat");
-         });
-}
-
 // The unknown for a variable that the script has not set.
 std::string Shell::Absent(const std::string& name, Place place) {
   const bool is_provided = IsAmong(name, "HOME USER PWD PATH HOSTNAME") ||
@@ -35,13 +23,27 @@ std::string Shell::Absent(const std::string& name, Place place) {
       {.kind = is_provided ? Unknown::Kind::kProvided : Unknown::Kind::kUnset, .name = name, .place = place});
 }
 
+// How many come before the first that may be any number of words.
+size_t Shell::CountedArguments() {
+  Spend(state_.arguments.size() / 4);
+  const auto is_list = [this](const std::string& word) {
+    return IsOneUnknown(word) && lists_.contains(word);
+  };
+  return std::ranges::find_if(state_.arguments, is_list) - state_.arguments.begin();
+}
+
 std::optional<std::string> Shell::ReadSpecial(const std::string& name, Place place) {
   if (name == "0") return state_.script;
-  if (name == "#") return std::to_string(state_.arguments.size());
+  const size_t counted = CountedArguments();
+  const bool has_list = counted < state_.arguments.size();
+  if (name == "#")
+    return has_list ? unknowns_.Derive(state_.arguments[counted], place) : std::to_string(counted);
   if (name == "?" && state_.status.is_known()) return state_.status.value ? "0" : "1";
   if (!IsDigit(name[0])) return Output("`$" + name + "`");
   size_t number = 0;
   std::from_chars(name.data(), name.data() + name.size(), number);
+  if (has_list && state_.has_split_arguments && number > counted)
+    return unknowns_.Derive(state_.arguments[counted], place);
   if (number > 0 && number <= state_.arguments.size()) return state_.arguments[number - 1];
   if (!state_.has_users_arguments) return std::nullopt;
   return unknowns_.Make({.kind = Unknown::Kind::kArgument, .name = name, .place = place});
@@ -95,8 +97,35 @@ std::optional<int64_t> Shell::IndexOf(const std::string& name, const std::string
   return keys.contains(subscript) ? keys[subscript] : -1;
 }
 
+// Otherwise the command fails.
+bool Shell::MayChange(const std::string& name) {
+  const auto found = state_.variables.find(name);
+  if (found == state_.variables.end() || !found->second.is_read_only) return true;
+  Spend(100);
+  report_.Warn(place_, "read-only", "`" + name + "` is read-only, so bash fails here and it keeps its value");
+  state_.status = {false};
+  return false;
+}
+
+// Notes it if the value starts with what the variable held before, and the script has not set that.
+void Shell::MarkListStart(const std::string& name, std::string& value) {
+  const size_t size = MarkerSize(value);
+  if (size == 0 || required_.contains(name)) return;
+  const Unknown& first = *unknowns_.In(value.substr(0, size))[0];
+  if (first.kind != Unknown::Kind::kUnset || first.name != name || first.starts_list) return;
+  if (value.find(value.substr(0, size), size) != std::string::npos) return;
+  value.replace(0, size,
+                unknowns_.Make({.kind = first.kind, .name = name, .place = place_, .starts_list = true}));
+}
+
 void Shell::Assign(const std::string& name, std::string value, int64_t index) {
   SpendOnText(value.size());
+  if (!MayChange(name)) return;
+  // X="$X more" and X="${X}more " build a list, unlike X=$X/more and X=$X:more.
+  const size_t blank = value.find_first_of(" \t\n");
+  if (blank != std::string::npos &&
+      (blank == MarkerSize(value) || value.ends_with(' ') || value.ends_with('\n')))
+    MarkListStart(name, value);
   if (state_.variables[name].is_integer) value = Calculate(value);
   if (HasUnknown(value)) {
     unknowns_.NoteHolder(value, name);
@@ -140,6 +169,7 @@ void Shell::AssignList(const Assignment& assignment) {
     }
     for (std::string& field : Expand({element.value})) items.emplace_back(std::nullopt, std::move(field));
   }
+  if (items.size() > 1 && IsOneUnknown(items[0].second)) MarkListStart(name, items[0].second);
   if (!assignment.appends) state_.variables[name] = {.is_associative = state_.variables[name].is_associative};
   for (auto& [subscript, value] : items) {
     const std::optional<int64_t> index =
@@ -152,10 +182,12 @@ void Shell::AssignList(const Assignment& assignment) {
   }
 }
 
-void Shell::Declare(const std::string& name, const std::string& builtin, const std::string& options) {
+// Returns whether the name may be declared.
+bool Shell::Declare(const std::string& name, const std::string& builtin, const std::string& options) {
   const auto has = [&options](char option) { return options.find(option) != std::string::npos; };
   const bool is_local = !state_.hidden.empty() && IsAmong(builtin, "local declare typeset") && !has('g');
   if (is_local && !state_.hidden.back().contains(name)) {
+    if (!MayChange(name)) return false;
     const auto found = state_.variables.find(name);
     state_.hidden.back()[name] =
         found == state_.variables.end() ? std::nullopt : std::optional(std::move(found->second));
@@ -166,6 +198,12 @@ void Shell::Declare(const std::string& name, const std::string& builtin, const s
   if (has('a')) state_.variables.try_emplace(name);
   if (has('A')) state_.variables[name].is_associative = true;
   if (has('i')) state_.variables[name].is_integer = true;
+  return true;
+}
+
+void Shell::MakeReadOnly(const std::string& name) {
+  if (!state_.variables.contains(name)) state_.variables[name] = {{{0, Absent(name, place_)}}};
+  state_.variables[name].is_read_only = true;
 }
 
 void Shell::Declare(const Command& command) {
@@ -191,19 +229,22 @@ void Shell::Declare(const Command& command) {
     }
     assignment.elements = std::move(expanded);
   }
+  state_.status = {};
+  const bool is_read_only = words[0] == "readonly" || options.find('r') != std::string::npos;
   for (size_t i = 1; i < words.size(); ++i) {
     const std::string name = words[i].substr(0, words[i].find('='));
-    if (name == words[i] && IsName(name)) Declare(name, words[0], options);
+    if (name == words[i] && IsName(name) && Declare(name, words[0], options) && is_read_only)
+      MakeReadOnly(name);
     if (name != words[i] && IsName(name))
       assignments.push_back(
           {.name = name, .elements = {{nullptr, literal(words[i].substr(name.size() + 1))}}});
-    has_unread_file_ |= HasUnknown(name);
+    if (HasUnknown(name)) WarnOfUnknownSettings(words[0]);
   }
   for (const Assignment& assignment : assignments) {
-    Declare(assignment.name, words[0], options);
+    if (!Declare(assignment.name, words[0], options) || !MayChange(assignment.name)) continue;
     Assign(assignment);
+    if (is_read_only) MakeReadOnly(assignment.name);
   }
-  state_.status = {};
 }
 
 void Shell::Restore(const std::map<std::string, std::optional<Variable>>& hidden) {
