@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import random
 import resource
@@ -181,9 +182,10 @@ def test_where_locks_hold_only_within_a_node_the_holder_shows_that_it_lives(tmp_
     lock.write_text("0\ntoken\nfar-away\njob 7\n")
     plan = compile_plan(tmp_path, SAVING)
     second = job.start(plan)
+    ticks = itertools.cycle([b"1", b"2", b"3"])
     with lock.open("r+") as file:
         while second.poll() is None:
-            os.pwrite(file.fileno(), str(random.randrange(10)).encode(), 0)
+            os.pwrite(file.fileno(), next(ticks), 0)
             time.sleep(0.1)
     assert "(job 7 on far-away)" in fails(second)
     # A file server may keep a dead node's lock.
@@ -240,15 +242,16 @@ def test_a_diverged_model_is_never_saved(tmp_path):
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path, job):
-    """MPLAN_KILLS sets how many. A step is quick and each is saved, so most kills meet a save."""
-    kills = int(os.environ.get("MPLAN_KILLS", "8"))
+    """MPLAN_KILLS sets how many. On a fast disk few meet a save, so more follow until one has."""
+    least_kills = int(os.environ.get("MPLAN_KILLS", "8"))
     settings = SAVING | TWO | {"model.hidden_dropout": 0.1, "model.vocab": 4000, "train.steps": 10**6}
     settings |= {"train.deterministic": True, "checkpoint.interval": 1, "checkpoint.keep": 1}
     plan = compile_plan(tmp_path, settings)
     saves = tmp_path / "saves"
     draw = random.Random(5)
-    newest = in_saves = 0
-    for _ in range(kills):
+    newest = kills = in_saves = 0
+    while kills < least_kills or (in_saves == 0 and kills < least_kills + 100):
+        kills += 1
         process = job.start(plan, "--local")
         # One in four falls into the start, which includes reading the checkpoint.
         if draw.random() < 0.25:

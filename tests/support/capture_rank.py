@@ -82,6 +82,17 @@ class Rank:
             self.process.stdin.close()
 
 
+def _body_of(response):
+    """The native port refuses without reading the request, so its answer may end in a reset."""
+    if response.status < 400:
+        return response.read()
+    body = b""
+    with contextlib.suppress(ConnectionResetError):
+        while part := response.read1():
+            body += part
+    return body
+
+
 class _Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -94,7 +105,7 @@ class _Relay(BaseHTTPRequestHandler):
             meanwhile()
             if share == 1:
                 response = connection.getresponse()
-                return response.status, response.read()
+                return response.status, _body_of(response)
         return None
 
     def handle(self):
