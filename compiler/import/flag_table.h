@@ -40,6 +40,9 @@ struct Flag {
 // In the table's order.
 const std::vector<Flag>& KnownFlags();
 
+// What may stand between a flag and its value in one word.
+inline constexpr std::string_view kFlagEnds = "= \t\n";
+
 // Without dashes in front, in lower case and with hyphens for underscores.
 std::string FlagName(std::string_view spelling);
 

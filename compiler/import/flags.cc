@@ -117,7 +117,7 @@ bool Flags::Drops(const std::string& name) {
 size_t Flags::ReadFlag(size_t at) {
   const std::vector<std::string>& words = launch_.arguments;
   const std::string& word = words[at++];
-  GivenFlag given{.name = word.substr(0, word.find_first_of("= \t\n"))};
+  GivenFlag given{.name = word.substr(0, word.find_first_of(kFlagEnds))};
   const auto place = launch_.flag_places.find(given.name);
   last_place_ = given.place = place == launch_.flag_places.end() ? launch_.place : place->second;
   if (given.name != word) given.values = {word.substr(given.name.size() + 1)};

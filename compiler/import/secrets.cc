@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compiler/config/text.h"
+#include "compiler/import/flag_table.h"
 #include "compiler/import/shell/syntax.h"
 #include "compiler/import/unknowns.h"
 
@@ -24,9 +25,9 @@ bool EndsInPassword(const std::string& folded, std::string_view value) {
 }
 
 std::string Masked(std::string_view flag, const std::string& value) {
-  if (flag == "--dmi-db-password" && !value.empty() && !IsOneUnknown(value)) return "***";
+  if (flag == "dmi-db-password" && !value.empty() && !IsOneUnknown(value)) return "***";
   const size_t at = value.rfind('@');
-  if (flag != "--dmi-db-host" || at == std::string::npos) return value;
+  if (flag != "dmi-db-host" || at == std::string::npos) return value;
   const size_t scheme = value.find("://");
   const size_t colon = value.find(':', scheme < at && scheme == value.find(':') ? scheme + 1 : 0);
   return colon < at ? value.substr(0, colon) + ":***" + value.substr(at) : value;
@@ -58,9 +59,9 @@ std::vector<std::string> WithoutPasswords(std::vector<std::string> words) {
       word = Masked(flag, word);
       continue;
     }
-    const size_t equals = word.find('=');
-    flag = word.substr(0, equals);
-    if (equals != std::string::npos) word = flag + "=" + Masked(flag, word.substr(equals + 1));
+    const size_t end = word.find_first_of(kFlagEnds);
+    flag = FlagName(word.substr(0, end));
+    if (end != std::string::npos) word = word.substr(0, end + 1) + Masked(flag, word.substr(end + 1));
   }
   return words;
 }

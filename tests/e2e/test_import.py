@@ -359,6 +359,10 @@ def test_the_user_is_told_how_to_give_the_password(script, tmp_path):
     [
         ("--dmi-db-password hush", "--dmi-db-password ***"),
         ("--dmi-db-password=a=hush", "--dmi-db-password=***"),
+        ("--dmi_db_password hush", "--dmi_db_password ***"),
+        ("--DMI-DB-PASSWORD=hush", "--DMI-DB-PASSWORD=***"),
+        ("'--dmi-db-password hush'", "--dmi-db-password ***"),
+        ("--dmi_db_host=me:hush@db", "--dmi_db_host=me:***@db"),
         ("--dmi-db-password $WORD", "--dmi-db-password ${WORD}"),
         ("--dmi-db-host me:hu@sh@db:8123", "--dmi-db-host me:***@db:8123"),
         ("--dmi-db-host=https://me:hu:sh@db", "--dmi-db-host=https://me:***@db"),
