@@ -33,7 +33,9 @@ uint64_t RowsNeeded(const Rank& rank, const pb::Op& op, std::string_view operand
   }
   if (IsOnExpertRows(op))
     return operand == "x" || operand == "out" || operand == "d_out" || operand == "d_x" ? room.arrived : 0;
-  return (op.has_permute() && operand == "out") || operand == "y" || operand == "d_y" ? room.sorted : 0;
+  if (op.has_combine() || op.has_combine_backward())
+    return operand == "y" || operand == "d_y" ? room.sorted : 0;
+  return op.has_permute() && operand == "out" ? room.sorted : 0;
 }
 
 }  // namespace
