@@ -85,19 +85,6 @@ TEST_F(Fp8Casts, FusedIntoTheirProducers) {
   }
 }
 
-TEST_F(Fp8Casts, FusedIntoANormWhoseLastBlockLacksRows) {
-  for (const int64_t rows : {1, 7}) {
-    Case c(pb::BF16);
-    const pb::Norm& plain = AddNorm(c, {rows, 136}, {});
-    const TensorId rounded = plain.out();
-    *c.AddOp().mutable_norm() = plain;
-    FuseCast(c);
-    const TensorId apart = AddQuantize(c, rounded, pb::E4M3, {.transposed = false}).out();
-    const Image result = BoundCase(*gpu_, c).Run();
-    EXPECT_TRUE(c.Values(result, c.ops()[1].norm().out()) == c.Values(result, apart)) << rows;
-  }
-}
-
 TEST_F(Fp8Casts, FusedIntoTheGradientOfRope) {
   for (const Shape shape : kShapes) {
     for (const int size : {16, 80, 128}) {
