@@ -16,28 +16,28 @@ struct Patch {
   uint2 rows[kChunk];
 };
 
-// A block's square of patches.
-template <int kSide>
+// A block's patches.
+template <int kRows, int kCols>
 struct Tile {
-  static constexpr unsigned kPatches = kSide / kChunk;
-  static constexpr int kThreads = kPatches * kPatches;
+  static constexpr unsigned kDown = kRows / kChunk;
+  static constexpr int kThreads = kDown * kCols / kChunk;
 
   static Grid GridOver(int64_t rows, int64_t cols) {
-    return {dim3(CeilDiv(rows, kSide) * CeilDiv(cols, kSide)), dim3(kThreads)};
+    return {dim3(CeilDiv(rows, kRows) * CeilDiv(cols, kCols)), dim3(kThreads)};
   }
 
   // The corner of this thread's patch, which may lie outside the matrix.
   __device__ static Place Corner(int64_t cols) {
     constexpr unsigned kAcrossWarp = 8;
-    const auto tiles_across = static_cast<unsigned>((cols + kSide - 1) / kSide);
+    const auto tiles_across = static_cast<unsigned>((cols + kCols - 1) / kCols);
     const unsigned strip_row = threadIdx.x / kAcrossWarp;
-    const unsigned across = threadIdx.x % kAcrossWarp + strip_row / kPatches * kAcrossWarp;
-    return {int64_t{blockIdx.x / tiles_across} * kSide + strip_row % kPatches * kChunk,
-            int64_t{blockIdx.x % tiles_across} * kSide + across * kChunk};
+    const unsigned across = threadIdx.x % kAcrossWarp + strip_row / kDown * kAcrossWarp;
+    return {int64_t{blockIdx.x / tiles_across} * kRows + strip_row % kDown * kChunk,
+            int64_t{blockIdx.x % tiles_across} * kCols + across * kChunk};
   }
 };
 
-using CastingTile = Tile<64>;
+using CastingTile = Tile<64, 64>;
 inline constexpr int kTileThreads = CastingTile::kThreads;
 // On one multiprocessor. It leaves a thread the registers for all its loads at once.
 inline constexpr int kResidentTiles = 512 / kTileThreads;
@@ -52,18 +52,27 @@ template <bool kE5m2>
 class Caster {
  public:
   __device__ explicit Caster(const Fp8Output& result)
-      : scale_(ReciprocalOfUnit(*result.unit)),
+      : scale_(__float2bfloat162_rn(ReciprocalOfUnit(*result.unit))),
         known_(result.maximum != nullptr ? __ldcg(result.maximum) : INFINITY) {}
 
   // Through bf16, so that fusing a cast into its producer changes no bit.
-  __device__ uint2 operator()(const Floats& exact) {
-    const Floats values = Unpack(Pack<Bf16>(exact));
+  __device__ uint2 operator()(const Floats& exact) { return (*this)(Pack<Bf16>(exact)); }
+
+  __device__ uint2 operator()(Chunk<Bf16> chunk) {
+    __nv_bfloat162 values[kChunk / 2];
+    memcpy(values, &chunk, sizeof chunk);
+#pragma unroll
+    for (__nv_bfloat162& pair : values) {
+      largest_ = __hmax2(largest_, __habs2(pair));
+      pair = __hmul2(pair, scale_);
+    }
+    memcpy(&chunk, values, sizeof chunk);
+    const Floats scaled = Unpack(chunk);
     uint32_t pairs[kChunk / 2];
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) {
-      largest_ = fmaxf(largest_, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
-      pairs[i / 2] = __nv_cvt_float2_to_fp8x2({values[i] * scale_, values[i + 1] * scale_}, __NV_SATFINITE,
-                                              kE5m2 ? __NV_E5M2 : __NV_E4M3);
+      pairs[i / 2] =
+          __nv_cvt_float2_to_fp8x2({scaled[i], scaled[i + 1]}, __NV_SATFINITE, kE5m2 ? __NV_E5M2 : __NV_E4M3);
     }
     return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
   }
@@ -71,15 +80,16 @@ class Caster {
   // Every thread of the block must call it. Atomics on one address queue up, so only a block that raises
   // the maximum makes one. Floats without a sign order as their bits do.
   __device__ void Report(float* maximum) const {
-    if (__syncthreads_or(largest_ > known_) == 0) return;
-    const float largest = BlockReduce(largest_, 0.0F, [](float a, float b) { return fmaxf(a, b); });
+    const float own = fmaxf(__low2float(largest_), __high2float(largest_));
+    if (__syncthreads_or(own > known_) == 0) return;
+    const float largest = BlockReduce(own, 0.0F, [](float a, float b) { return fmaxf(a, b); });
     if (threadIdx.x == 0) atomicMax(reinterpret_cast<int*>(maximum), __float_as_int(largest));
   }
 
  private:
-  float scale_;
-  float known_;  // The maximum when this thread began.
-  float largest_ = 0;
+  __nv_bfloat162 scale_;  // A power of two, so its products are exact.
+  float known_;           // The maximum when this thread began.
+  __nv_bfloat162 largest_ = __float2bfloat162_rn(0);
 };
 
 // Word i of the result holds byte i of each argument.
@@ -122,35 +132,33 @@ __device__ inline void StorePatch(const Fp8Output& result, int64_t row, int64_t 
     StoreBytes(result.transposed + (col + i) * result.rows + row, turned.rows[i]);
 }
 
-// Each row of the result is cut into runs of `run` columns, which belong to `kParts` parts in turn.
-// make(row, col, chunks) gives the chunk at `col` of the first part, and its like in the others. The
-// kernel runs on CastingTile's grid over one part.
-template <bool kE5m2, int kParts>
-__device__ void CastTile(const Fp8Output& result, unsigned run, const auto& make) {
-  const int64_t cols = result.cols / kParts;
-  const Place place = CastingTile::Corner(cols);
-  Caster<kE5m2> cast(result);
-  if (place.row < result.rows && place.col < cols) {
-    const int64_t col = place.col + static_cast<unsigned>(place.col) / run * run * (kParts - 1);
-    Patch patches[kParts];
-    // Past the end the last row is repeated: without a branch, all loads can start together.
+// Casts the patch at `corner`, and those `pitch` columns apart after it. make(row, col, chunks) gives the
+// chunk of each.
+template <int kParts, bool kE5m2>
+__device__ void CastPatches(Caster<kE5m2>& cast, const Fp8Output& result, Place corner, unsigned pitch,
+                            const auto& make) {
+  Patch patches[kParts];
+  // Past the end the last row is repeated: without a branch, all loads can start together.
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      Floats chunks[kParts];
-      make(min(place.row + i, result.rows - 1), col, chunks);
+  for (int i = 0; i < kChunk; ++i) {
+    Floats chunks[kParts];
+    make(min(corner.row + i, result.rows - 1), corner.col, chunks);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) patches[part].rows[i] = cast(chunks[part]);
-    }
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) StorePatch(result, place.row, col + part * run, patches[part]);
+    for (int part = 0; part < kParts; ++part) patches[part].rows[i] = cast(chunks[part]);
   }
-  cast.Report(result.maximum);
+#pragma unroll
+  for (int part = 0; part < kParts; ++part)
+    StorePatch(result, corner.row, corner.col + part * pitch, patches[part]);
 }
 
-// With the parts side by side.
+// For a result of `kParts` parts side by side. The kernel runs on CastingTile's grid over one of them.
 template <bool kE5m2, int kParts>
 __device__ void CastTile(const Fp8Output& result, const auto& make) {
-  CastTile<kE5m2, kParts>(result, result.cols / kParts, make);
+  const int64_t cols = result.cols / kParts;
+  const Place corner = CastingTile::Corner(cols);
+  Caster<kE5m2> cast(result);
+  if (corner.row < result.rows && corner.col < cols) CastPatches<kParts>(cast, result, corner, cols, make);
+  cast.Report(result.maximum);
 }
 
 __device__ inline Floats LoadBf16(const Matrix& matrix, int64_t row, int64_t col) {

@@ -12,18 +12,29 @@ static_assert(kDropoutGroup == kChunk);
 constexpr int kHeld = 2;
 static_assert(kMaxThreads * kHeld * kChunk >= kMaxNormCols);
 
-// Out of line, so that Philox is compiled once and not for every chunk of every kernel.
-__device__ __noinline__ uint32_t Keeps(uint64_t key, float probability, int64_t token_id, int64_t col) {
+// Out of line, so that Philox is compiled once for all the kernels whose speed matters less.
+__device__ __noinline__ uint32_t KeepsByCall(uint64_t key, float probability, int64_t token_id, int64_t col) {
   return DropoutKeeps(key, probability, token_id, col / kChunk);
 }
 
+// Asked for before the row's values, so that the mask can be drawn while those are on their way.
+__device__ int64_t TokenId(const AddArgs& args, int64_t row) {
+  return args.dropout > 0 ? args.token_ids[row] : 0;
+}
+
 template <typename T, bool kWide>
-__device__ Floats AddChunk(const AddArgs& args, int64_t row, int64_t col, const Chunk<T>& x,
+__device__ uint32_t Keeps(const AddArgs& args, int64_t token_id, int64_t col) {
+  if (args.dropout <= 0) return 0;
+  return kWide && sizeof(T) == 2 ? DropoutKeeps(args.key, args.dropout, token_id, col / kChunk)
+                                 : KeepsByCall(args.key, args.dropout, token_id, col);
+}
+
+template <typename T, bool kWide>
+__device__ Floats AddChunk(const AddArgs& args, int64_t col, uint32_t keeps, const Chunk<T>& x,
                            const Chunk<T>& residual) {
   Floats values = Unpack(x);
   if (args.bias) values = values + Unpack(Load<T, kWide>(args.bias, 0, col));
   if (args.dropout > 0) {
-    const uint32_t keeps = Keeps(args.key, args.dropout, args.token_ids[row], col);
     const float scale = 1 / (1 - args.dropout);
     // A product that the compiler may not fuse, so that Add and Norm round alike.
 #pragma unroll
@@ -37,23 +48,36 @@ __global__ void AddKernel(AddArgs args) {
   AwaitEarlierKernels();
   const auto [row, col] = PlaceInChunkGrid(args.x.cols);
   if (row >= args.x.rows) return;
+  const int64_t token_id = TokenId(args, row);
   const Chunk<T> x = Load<T, kWide>(args.x, row, col);
   const Chunk<T> residual = Load<T, kWide>(args.residual, row, col);
-  Store<T, kWide>(args.out, row, col, AddChunk<T, kWide>(args, row, col, x, residual));
+  const uint32_t keeps = Keeps<T, kWide>(args, token_id, col);
+  Store<T, kWide>(args.out, row, col, AddChunk<T, kWide>(args, col, keeps, x, residual));
 }
 
-// Replaces each chunk of the row by its sum, and stores that.
 template <typename T, bool kWide>
-__device__ void AddToRow(const AddArgs& add, int64_t row, Chunk<T> (&x)[kHeld]) {
-  Chunk<T> residual[kHeld];
+__device__ void LoadRow(const Matrix& matrix, int64_t row, Chunk<T> (&chunks)[kHeld]) {
 #pragma unroll
   for (int item = 0; item < kHeld; ++item) {
-    if (HeldColumn(item) < add.x.cols) residual[item] = Load<T, kWide>(add.residual, row, HeldColumn(item));
+    const int col = HeldColumn(item), cols = matrix.cols;
+    if (col < cols) chunks[item] = Load<kWide>(matrix.At<T>(row, col), cols - col);
   }
+}
+
+// Gives the row's sum as it is stored.
+template <typename T, bool kWide>
+__device__ void AddRow(const AddArgs& add, int64_t row, Chunk<T> (&x)[kHeld]) {
+  const int64_t token_id = TokenId(add, row);
+  Chunk<T> residual[kHeld];
+  LoadRow<T, kWide>(add.x, row, x);
+  LoadRow<T, kWide>(add.residual, row, residual);
+  uint32_t keeps[kHeld];
+#pragma unroll
+  for (int item = 0; item < kHeld; ++item) keeps[item] = Keeps<T, kWide>(add, token_id, HeldColumn(item));
 #pragma unroll
   for (int item = 0; item < kHeld; ++item) {
     if (HeldColumn(item) >= add.x.cols) continue;
-    const Floats sum = AddChunk<T, kWide>(add, row, HeldColumn(item), x[item], residual[item]);
+    const Floats sum = AddChunk<T, kWide>(add, HeldColumn(item), keeps[item], x[item], residual[item]);
     Store<T, kWide>(add.out, row, HeldColumn(item), sum);
     x[item] = Pack<T>(sum);
   }
@@ -81,13 +105,13 @@ template <typename T, bool kWide, bool kPlain>
 __device__ void NormRow(const NormArgs& args, const auto& store) {
   const int64_t row = blockIdx.x;
   const int cols = args.add.x.cols;
-  Chunk<T> x[kHeld];
-#pragma unroll
-  for (int item = 0; item < kHeld; ++item) {
-    const int col = HeldColumn(item);
-    if (col < cols) x[item] = Load<kWide>(args.add.x.At<T>(row, col), cols - col);
+  Chunk<T> x[kHeld], gains[kHeld];
+  if (!kPlain && args.add.out) {
+    AddRow<T, kWide>(args.add, row, x);
+  } else {
+    LoadRow<T, kWide>(args.add.x, row, x);
   }
-  if (!kPlain && args.add.out) AddToRow<T, kWide>(args.add, row, x);
+  LoadRow<T, kWide>(args.gain, 0, gains);
   const float mean = !kPlain && args.centred
                          ? RowMean<kWide>(x, cols, [](float sum, float value) { return sum + value; })
                          : 0.0F;
@@ -98,7 +122,7 @@ __device__ void NormRow(const NormArgs& args, const auto& store) {
   for (int item = 0; item < kHeld; ++item) {
     const int col = HeldColumn(item);
     if (col >= cols) continue;
-    const Floats gain = Unpack(Load<kWide>(args.gain.At<T>(0, col), cols - col));
+    const Floats gain = Unpack(gains[item]);
     const Floats shift = kPlain ? Floats{} : Unpack(Load<T, kWide>(args.shift, 0, col));
     Floats values = Unpack(x[item]);
 #pragma unroll

@@ -50,22 +50,33 @@ __global__ void RopeKernel(RopeArgs args) {
   Store<kWide>(args.out.At<T>(row, col + half), left, second);
 }
 
-__global__ void __launch_bounds__(kTileThreads, kResidentTiles) RopeCastKernel(RopeCastArgs args) {
+// Wide enough for neighbouring heads to share their angles in the cache.
+using RopeTile = Tile<64, 128>;
+
+// Its grid covers the heads' first halves. With four blocks on a multiprocessor, its registers would spill.
+__global__ void __launch_bounds__(RopeTile::kThreads, 3) RopeCastKernel(RopeCastArgs args) {
   AwaitEarlierKernels();
-  const RopeArgs& rope = args.rope;
+  const auto& [rope, result] = args;
   const unsigned half = rope.head_size / 2;
-  CastTile<true, 2>(args.result, half, [&](int64_t row, int64_t col, Floats* out) {
-    const Floats first = LoadBf16(rope.x, row, col), second = LoadBf16(rope.x, row, col + half);
-    // The values' heads are turned too, and that is thrown away: a branch would hold back the next loads.
-    Floats turned[2] = {first, second};
-    Turn<true>(rope, row, static_cast<unsigned>(col) % rope.head_size, turned[0], turned[1]);
-    const bool turns = col < rope.heads * rope.head_size;
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      out[0][i] = turns ? turned[0][i] : first[i];
-      out[1][i] = turns ? turned[1][i] : second[i];
-    }
-  });
+  Place corner = RopeTile::Corner(result.cols / 2);
+  const unsigned head = static_cast<unsigned>(corner.col) / half;
+  const unsigned within = static_cast<unsigned>(corner.col) % half;
+  corner.col += head * half;
+  const auto load = [&](int64_t row, int64_t col, Floats* halves) {
+    halves[0] = LoadBf16(rope.x, row, col);
+    halves[1] = LoadBf16(rope.x, row, col + half);
+  };
+  Caster<true> cast(result);
+  const bool inside = corner.row < result.rows && corner.col < result.cols;
+  if (inside && head < rope.heads) {
+    CastPatches<2>(cast, result, corner, half, [&](int64_t row, int64_t col, Floats* halves) {
+      load(row, col, halves);
+      Turn<true>(rope, row, within, halves[0], halves[1]);
+    });
+  } else if (inside) {
+    CastPatches<2>(cast, result, corner, half, load);
+  }
+  cast.Report(result.maximum);
 }
 
 }  // namespace
@@ -75,7 +86,7 @@ void Launch(const RopeTableArgs& args, cudaStream_t stream) {
 }
 
 void Launch(const RopeCastArgs& args, cudaStream_t stream) {
-  Run(RopeCastKernel, CastingTile::GridOver(args.result.rows, args.result.cols / 2), stream, args);
+  Run(RopeCastKernel, RopeTile::GridOver(args.result.rows, args.result.cols / 2), stream, args);
 }
 
 void Launch(const RopeArgs& args, cudaStream_t stream) {

@@ -79,12 +79,48 @@ struct SortedRows {
   }
 };
 
+__device__ uint32_t SortingId(const EmbedBackwardArgs& args, int64_t row) {
+  const int64_t id = args.ids[row] - args.first_id;
+  return id >= 0 && id < args.d_table.rows ? id : args.d_table.rows;
+}
+
+// A radix sort leaves so few rows to a single block. Counting each row's predecessors takes more work, but
+// all multiprocessors share it.
+constexpr uint32_t kMaxCountedRows = 8192;
+
+// A block places one row for each lane, and its warps share the rows to compare them with.
+__global__ void __launch_bounds__(kMaxThreads)
+    CountingSortKernel(EmbedBackwardArgs args, uint32_t* ids, uint32_t* rows) {
+  __shared__ uint4 keys_in_fours[kMaxCountedRows / 4];
+  auto* const keys = reinterpret_cast<uint32_t*>(keys_in_fours);
+  AwaitEarlierKernels();
+  const uint32_t count = args.d_out.rows;
+  const uint32_t padded = gridDim.x * kWarp;
+#pragma unroll 4
+  for (uint32_t row = threadIdx.y * kWarp + threadIdx.x; row < padded; row += kMaxThreads)
+    keys[row] = row < count ? SortingId(args, row) * kMaxCountedRows + row : UINT32_MAX;
+  __syncthreads();
+  const uint32_t row = blockIdx.x * kWarp + threadIdx.x;
+  const uint32_t key = keys[row];
+  float earlier = 0;
+#pragma unroll 4
+  for (uint32_t four = threadIdx.y; four < padded / 4; four += kMaxThreads / kWarp) {
+    const uint4 others = keys_in_fours[four];
+    for (const uint32_t other : {others.x, others.y, others.z, others.w}) {
+      if (other < key) ++earlier;
+    }
+  }
+  const auto place = static_cast<uint32_t>(SumDownBlock<kMaxThreads / kWarp>(earlier));
+  if (threadIdx.y != 0 || row >= count) return;
+  ids[place] = key / kMaxCountedRows;
+  rows[place] = row;
+}
+
 __global__ void NumberRowsKernel(EmbedBackwardArgs args, uint32_t* ids, uint32_t* rows) {
   AwaitEarlierKernels();
   const int64_t row = FlatIndex();
   if (row >= args.d_out.rows) return;
-  const int64_t id = args.ids[row] - args.first_id;
-  ids[row] = id >= 0 && id < args.d_table.rows ? id : args.d_table.rows;
+  ids[row] = SortingId(args, row);
   rows[row] = row;
 }
 
@@ -136,6 +172,11 @@ SortedRows SortRows(const EmbedBackwardArgs& args, cudaStream_t stream) {
   auto* lists = reinterpret_cast<uint32_t*>(args.workspace);
   cub::DoubleBuffer<uint32_t> ids(lists, lists + pitch);
   cub::DoubleBuffer<uint32_t> rows(lists + 2 * pitch, lists + 3 * pitch);
+  if (count <= kMaxCountedRows && args.d_table.rows < UINT32_MAX / kMaxCountedRows) {
+    Run(CountingSortKernel, {dim3(CeilDiv(count, kWarp)), dim3(kWarp, kMaxThreads / kWarp)}, stream, args,
+        ids.Current(), rows.Current());
+    return {ids.Current(), rows.Current(), count};
+  }
   Run(NumberRowsKernel, FlatGrid(count), stream, args, ids.Current(), rows.Current());
   size_t spare_bytes = args.workspace_bytes - 4 * pitch * sizeof(uint32_t);
   const int bits = std::bit_width(static_cast<uint64_t>(args.d_table.rows));
