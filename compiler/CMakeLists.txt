@@ -17,7 +17,8 @@ mplan_library(mplan_compiler
           ops/attention.cc ops/elementwise.cc ops/experts.cc ops/gradients.cc ops/head_norm.cc ops/linear.cc
           ops/movement.cc ops/routing.cc ops/tokens.cc
           passes/add_optimizer.cc passes/add_taps.cc passes/assign_memory.cc passes/buckets.cc
-          passes/cut_stages.cc passes/differentiate.cc passes/fuse.cc passes/fuse_casts.cc
+          passes/cut_stages.cc passes/differentiate.cc passes/fuse.cc passes/fuse_activations.cc
+          passes/fuse_casts.cc
           passes/insert_waits.cc passes/overlap_tensor_transfers.cc passes/packing.cc passes/place_ranks.cc
           passes/quantize_linears.cc passes/recompute_activations.cc passes/schedule_pipeline.cc
           passes/shard.cc passes/shard_attention.cc passes/shard_experts.cc

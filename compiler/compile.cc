@@ -32,6 +32,8 @@ constexpr std::array kPasses = {
     Pass{"fuse", Fuse},
     Pass{"casts", FuseCasts},
     Pass{"overlap", OverlapTensorTransfers},
+    // After the overlap, which needs the products that it cuts to stay where they are.
+    Pass{"activations", FuseActivations},
     // After all that shapes the arithmetic, so that a tap changes none of it and is never repeated.
     Pass{"taps", AddTaps},
     Pass{"schedule", SchedulePipeline},

@@ -18,6 +18,8 @@ class ShapeCheck {
     if (op.has_head_norm()) return Fits(op.head_norm());
     if (op.has_head_norm_backward()) return Fits(op.head_norm_backward());
     if (op.has_rope()) return Fits(op.rope());
+    if (op.has_swiglu_gemm()) return Fits(op.swiglu_gemm());
+    if (op.has_swiglu_gemm_backward()) return Fits(op.swiglu_gemm_backward());
     return IsColumnFor(op.attention().document_positions(), op.attention().qkv()) &&
            IsColumnFor(op.attention_backward().document_positions(), op.attention_backward().qkv()) &&
            IsColumnFor(op.cross_entropy().ignored(), op.cross_entropy().logits());
@@ -46,6 +48,20 @@ class ShapeCheck {
     const uint64_t rotated = At(op.table()).cols();
     const uint64_t head_size = op.head_size() > 0 ? op.head_size() : rotated;
     return rotated <= head_size && Real(op.heads()) * Real(head_size) <= Real(At(op.x()).cols());
+  }
+
+  bool Fits(const pb::SwigluGemm& op) const {
+    const uint64_t rows = At(op.x()).rows();
+    const uint64_t width = At(op.out()).cols();
+    return Is(op.matrix(), 2 * width, At(op.x()).cols()) && Is(op.projected(), rows, 2 * width) &&
+           Is(op.out(), rows, width);
+  }
+
+  bool Fits(const pb::SwigluGemmBackward& op) const {
+    const uint64_t rows = At(op.d_y()).rows();
+    const uint64_t width = At(op.d_out()).cols();
+    return Is(op.matrix(), At(op.d_y()).cols(), width) && Is(op.projected(), rows, 2 * width) &&
+           Is(op.d_out(), rows, width) && IsLike(op.d_projected(), op.projected());
   }
 
   bool Fits(const pb::HeadNormShape& shape, TensorId x) const {

@@ -24,6 +24,8 @@ decltype(auto) VisitOp(const pb::Op& op, const Visitor& visitor) {
     case pb::Op::kAttentionBackward: return visitor(op.attention_backward());
     case pb::Op::kActivation: return visitor(op.activation());
     case pb::Op::kActivationBackward: return visitor(op.activation_backward());
+    case pb::Op::kSwigluGemm: return visitor(op.swiglu_gemm());
+    case pb::Op::kSwigluGemmBackward: return visitor(op.swiglu_gemm_backward());
     case pb::Op::kLogitStats: return visitor(op.logit_stats());
     case pb::Op::kCrossEntropy: return visitor(op.cross_entropy());
     case pb::Op::kColumnSum: return visitor(op.column_sum());

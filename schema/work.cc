@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "schema/operands.h"
+#include "schema/products.h"
 #include "schema/rank.h"
 
 namespace mplan {
@@ -60,7 +61,7 @@ OpWork WorkOf(const pb::Plan& plan, const pb::Program& program, const pb::Op& op
            (2 + attention.shape().heads());
   };
   work.bytes += mask_bytes(op.attention()) + mask_bytes(op.attention_backward());
-  if (op.has_gemm()) work.flops = product(op.gemm().a(), op.gemm().out());
+  if (const pb::Gemm gemm = ProductOf(op); HasProduct(op)) work.flops = product(gemm.a(), gemm.out());
   work.in_fp8 = op.gemm().a_unit() != kNoTensor;
   if (op.has_grouped_gemm()) work.flops = product(op.grouped_gemm().x(), op.grouped_gemm().out());
   if (op.has_grouped_weight_gradient())

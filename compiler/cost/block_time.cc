@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "schema/products.h"
+
 namespace mplan {
 namespace {
 
@@ -27,7 +29,7 @@ Activity ActivityOn(pb::Axis axis) {
 Activity ActivityOf(const pb::Op& op) {
   if (op.has_collective()) return ActivityOn(op.collective().axis());
   if (op.has_exchange_rows()) return Activity::kExpert;
-  if (op.has_gemm() || op.has_grouped_gemm() || op.has_grouped_weight_gradient()) return Activity::kGemm;
+  if (HasProduct(op) || op.has_grouped_gemm() || op.has_grouped_weight_gradient()) return Activity::kGemm;
   if (op.has_attention() || op.has_attention_backward()) return Activity::kAttention;
   if (op.has_adam_w() || op.has_sum_squares() || op.has_prepare_update()) return Activity::kOptimizer;
   return Activity::kMemoryBound;

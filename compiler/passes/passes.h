@@ -32,6 +32,9 @@ void FuseCasts(Module& module);
 // Cuts tensor-parallel transfers and their GEMMs into pieces that can run side by side.
 void OverlapTensorTransfers(Module& module);
 
+// Folds SwiGLU and its gradient into the products that make their inputs.
+void FuseActivations(Module& module);
+
 // Adds the ops that copy or sum what the capture's hooks record, and hand it to the host.
 void AddTaps(Module& module);
 

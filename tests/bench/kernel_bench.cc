@@ -212,11 +212,21 @@ void BenchAttention(const Model& model) {
              backward, static_cast<double>(flops) * (1 / forward + 2 / backward) / 1e6);
 }
 
+// Counting only the products' FLOPs.
+void BenchSwiglu(const Model& model) {
+  const GemmSize size{model.tokens(), model.ffn, model.hidden};
+  const int64_t flops = 2 * size.rows * size.cols * size.depth;
+  fmt::print("  {:<12}TFLOP/s: gate and up {:.0f}, down's input gradient {:.0f}\n", "with swiglu",
+             Teraflops(2 * flops, [&](Case& c) { AddSwigluGemm(c, size); }),
+             Teraflops(flops, [&](Case& c) { AddSwigluGemmBackward(c, size, {}); }));
+}
+
 void BenchArithmetic(const Model& model) {
   BenchLinear("qkv", model.tokens(), model.hidden, model.qkv());
   BenchLinear("projection", model.tokens(), model.hidden, model.hidden);
   BenchLinear("gate and up", model.tokens(), model.hidden, 2 * model.ffn);
   BenchLinear("down", model.tokens(), model.ffn, model.hidden);
+  BenchSwiglu(model);
   BenchLinear("logits", model.tokens(), model.hidden, model.vocab);
   BenchAttention(model);
 }

@@ -57,11 +57,12 @@ def test_it_times_each_product_under_its_own_shape(profile):
     tokens, hidden, ffn = 64, 48, 128
     operands = 2 * tokens * (hidden + ffn)
     assert {
-        f"gemm bf16 plain 1 {tokens} {ffn} {hidden} {operands + 2 * hidden * ffn}",
+        f"gemm bf16 plain 1 {tokens} {hidden} {hidden} {4 * tokens * hidden + 2 * hidden * hidden}",
+        f"gemm bf16 swiglu 1 {tokens} {ffn} {hidden} {2 * tokens * (hidden + 4 * ffn) + 2 * hidden * ffn}",
         f"gemm bf16 transpose_a+to_fp32 1 {hidden} {ffn} {tokens} {operands + 4 * hidden * ffn}",
         f"gemm bf16 transpose_a+to_fp32+add 1 {hidden} {ffn} {tokens} {operands + 8 * hidden * ffn}",
         f"attention bf16 plain 4 32 32 24 {2 * tokens * 4 * hidden + 4 * 2 * tokens}",
-        f"activation bf16 out 1 {tokens} {2 * ffn} 0 {2 * tokens * 3 * ffn}",
+        f"norm bf16 plain 1 {tokens} {hidden} 0 {4 * tokens * hidden + 2 * hidden + 8 * tokens}",
     } <= shapes
 
 

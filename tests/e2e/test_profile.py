@@ -33,7 +33,7 @@ def test_it_times_every_op_and_changes_nothing(tmp_path, device):
     for earlier, later in itertools.pairwise(trace):
         assert earlier["ts"] + earlier["dur"] <= later["ts"] + 1e-3
     # Two micro-batches, with three products for each of four matrices a layer and for the head.
-    products = [span for span in trace if span["cat"] == "gemm"]
+    products = [span for span in trace if "gemm" in span["cat"]]
     assert len(products) == 2 * 3 * (2 * 4 + 1)
     weights = 2 * (4 * 32 * 32 + 3 * 32 * 48)
     in_layers = sum(
@@ -42,8 +42,9 @@ def test_it_times_every_op_and_changes_nothing(tmp_path, device):
     assert in_layers == 6 * weights * 4 * 16
 
     calls, milliseconds = re.search(r"^gemm +(\d+) +([\d.]+) ", profiled.output, re.MULTILINE).groups()
-    assert int(calls) == len(products)
-    assert float(milliseconds) == pytest.approx(sum(span["dur"] for span in products) / 1e3, abs=1e-3)
+    plain = [span["dur"] for span in products if span["cat"] == "gemm"]
+    assert int(calls) == len(plain)
+    assert float(milliseconds) == pytest.approx(sum(plain) / 1e3, abs=1e-3)
     assert re.search(r"^layers\.\*\.\S+ \(attention\) +4 ", profiled.output, re.MULTILINE)
     computing, communicating = shares(profiled.output)
     assert computing == pytest.approx(sum(span["dur"] for span in trace), rel=0.01)

@@ -27,7 +27,7 @@ constexpr uint32_t kHuge = std::numeric_limits<uint32_t>::max();
 pb::Plan GoodPlan() {
   return TinyPlan(
       "cluster.gpus_per_node=8 parallel.tensor=2 parallel.pipeline=2 model.kv_heads=1 "
-      "model.tie_embeddings=true "
+      "model.tie_embeddings=true model.activation=gelu "
       "train.global_batch=16");
 }
 

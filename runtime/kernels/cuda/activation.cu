@@ -1,53 +1,10 @@
 #include <array>
 
 #include "runtime/kernels/cuda/fp8.cuh"
+#include "runtime/kernels/cuda/nonlinearity.cuh"
 
 namespace mplan::gpu {
 namespace {
-
-// A nonlinearity at one point. A kernel that reads one member pays for that one only.
-struct Point {
-  float value;
-  float slope;
-};
-
-__device__ float Sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
-
-__device__ Point Silu(float x) {
-  const float gate = Sigmoid(x);
-  return {x * gate, gate * (1 + x * (1 - gate))};
-}
-
-__device__ Point Gelu(float x) {
-  constexpr float kSqrtHalf = 0.70710678F;
-  constexpr float kPeakDensity = 0.39894228F;
-  const float below = 0.5F * (1 + erff(x * kSqrtHalf));
-  return {x * below, below + x * kPeakDensity * __expf(-0.5F * x * x)};
-}
-
-// (1 + tanh(u)) / 2 is the sigmoid of 2u.
-__device__ Point GeluTanh(float x) {
-  constexpr float kLinear = 2 * 0.79788456F;
-  constexpr float kCubic = kLinear * 0.044715F;
-  const float gate = Sigmoid(x * (kLinear + kCubic * x * x));
-  return {x * gate, gate + x * gate * (1 - gate) * (kLinear + 3 * kCubic * x * x)};
-}
-
-__device__ Floats Swiglu(const Floats& gate, Floats up) {
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) up[i] *= Silu(gate[i]).value;
-  return up;
-}
-
-__device__ void SwigluBackward(const Floats& gate, const Floats& up, const Floats& d_out, Floats& d_gate,
-                               Floats& d_up) {
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const Point silu = Silu(gate[i]);
-    d_gate[i] = d_out[i] * up[i] * silu.slope;
-    d_up[i] = d_out[i] * silu.value;
-  }
-}
 
 // Calls body(row, col) for this thread's chunks of the used rows.
 __device__ void ForEachChunk(const Matrix& shape, const int32_t* used_rows, const auto& body) {

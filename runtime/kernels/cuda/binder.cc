@@ -11,6 +11,7 @@
 #include "runtime/kernels/cuda/tap_binder.h"
 #include "runtime/kernels/cuda/twin.h"
 #include "runtime/kernels/update_rule.h"
+#include "schema/products.h"
 #include "schema/segments.h"
 #include "schema/visit.h"
 #include "schema/workspace.h"
@@ -44,6 +45,8 @@ class Binder::Visitor : public ExpertBinder {
   using ExpertBinder::operator();
 
   Kernel operator()(const pb::Gemm& op) const { return binder_.gemms_.Bind(op, binding_); }
+  Kernel operator()(const pb::SwigluGemm& op) const { return BindFused(op); }
+  Kernel operator()(const pb::SwigluGemmBackward& op) const { return BindFused(op); }
   Kernel operator()(const pb::Attention& op) const { return binder_.attentions_.Bind(op, binding_); }
   Kernel operator()(const pb::AttentionBackward& op) const { return binder_.attentions_.Bind(op, binding_); }
 
@@ -289,6 +292,12 @@ class Binder::Visitor : public ExpertBinder {
 
  private:
   static Error NotComputing() { return Error("it moves data between machines, and has no kernel"); }
+
+  template <typename Op>
+  Kernel BindFused(const Op& op) const {
+    return binder_.gemms_.Bind(ProductOf(op), binding_, OwnProducts(binding_).For(op),
+                               (*this)(ActivationOf(op)));
+  }
 
   template <typename T>
   const T* Upload(const google::protobuf::RepeatedField<T>& list) const {

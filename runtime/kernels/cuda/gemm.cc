@@ -10,8 +10,6 @@
 namespace mplan::gpu {
 namespace {
 
-using Algorithm = cublasLtMatmulAlgo_t;
-
 constexpr int kCandidates = 8;
 constexpr size_t kRounds = 10;
 constexpr float kTurnMilliseconds = 1;
@@ -38,8 +36,10 @@ uint32_t Alignment(const View& view) {
 // cuBLASLt is column-major, so it sees each matrix transposed and computes out' = b' * a'.
 class Product {
  public:
-  Product(cublasLtHandle_t handle, const pb::Gemm& op, const Binding& binding)
+  Product(cublasLtHandle_t handle, const pb::Gemm& op, const Binding& binding, OwnProduct own, Kernel rest)
       : handle_(handle),
+        own_(std::move(own)),
+        rest_(std::move(rest)),
         views_{binding[op.b()], binding[op.a()], binding[op.addend() != kNoTensor ? op.addend() : op.out()],
                binding[op.out()]},
         bias_(binding[op.bias()]),
@@ -68,13 +68,21 @@ class Product {
 
   // Appends everything but the transpositions that the choice of an algorithm depends on.
   void Describe(std::vector<int64_t>& key) const {
-    key.insert(key.end(), {std::ssize(workspace_), beta_ != 0 ? 1 : 0, InPlace() ? 1 : 0});
+    key.insert(key.end(), {std::ssize(workspace_), beta_ != 0 ? 1 : 0, InPlace() ? 1 : 0,
+                           own_.launch ? kOwnProductsRevision : 0, rest_.launch ? 1 : 0});
     for (const View& view : Operands())
       key.insert(key.end(), {view.dtype, view.rows, view.cols, view.stride, Alignment(view)});
   }
 
-  // Best first, by cuBLASLt's heuristic.
+  // The likeliest first.
   std::vector<Algorithm> Candidates() {
+    std::vector<Algorithm> candidates = LibraryCandidates();
+    if (own_.launch) candidates.insert(own_.fills_gpu ? candidates.begin() : candidates.end(), std::nullopt);
+    return candidates;
+  }
+
+  // Best first, by cuBLASLt's heuristic.
+  std::vector<Algorithm> LibraryCandidates() {
     cublasLtMatmulPreferenceOpaque_t wishes{};
     CheckBlas(cublasLtMatmulPreferenceInit(&wishes), "start a search");
     const auto wish = [&wishes](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -102,7 +110,7 @@ class Product {
     CheckBlas(status, "list its algorithms");
     std::vector<Algorithm> candidates;
     for (const auto& result : std::span(results).first(count)) {
-      if (result.state == CUBLAS_STATUS_SUCCESS) candidates.push_back(result.algo);
+      if (result.state == CUBLAS_STATUS_SUCCESS) candidates.emplace_back(result.algo);
     }
     return candidates;
   }
@@ -131,10 +139,17 @@ class Product {
   }
 
   cublasStatus_t TryRun(const Algorithm& algorithm, cudaStream_t stream) {
+    if (!algorithm) {
+      own_.launch(stream);
+      return CUBLAS_STATUS_SUCCESS;
+    }
     const float alpha = 1;
-    return cublasLtMatmul(handle_, &operation_, &alpha, views_[kA].data, &layouts_[kA], views_[kB].data,
-                          &layouts_[kB], &beta_, views_[kC].data, &layouts_[kC], views_[kD].data,
-                          &layouts_[kD], &algorithm, workspace_.data(), workspace_.size(), stream);
+    const cublasStatus_t status =
+        cublasLtMatmul(handle_, &operation_, &alpha, views_[kA].data, &layouts_[kA], views_[kB].data,
+                       &layouts_[kB], &beta_, views_[kC].data, &layouts_[kC], views_[kD].data, &layouts_[kD],
+                       &*algorithm, workspace_.data(), workspace_.size(), stream);
+    if (status == CUBLAS_STATUS_SUCCESS && rest_.launch) rest_.launch(stream);
+    return status;
   }
 
   void Run(const Algorithm& algorithm, cudaStream_t stream) {
@@ -156,6 +171,8 @@ class Product {
   std::array<View, 5> Operands() const { return {views_[kA], views_[kB], views_[kC], views_[kD], bias_}; }
 
   cublasLtHandle_t handle_;
+  OwnProduct own_;
+  Kernel rest_;
   std::array<View, 4> views_;
   View bias_;
   std::span<std::byte> workspace_;
@@ -203,7 +220,8 @@ Algorithm Fastest(Product& product, const std::vector<Algorithm>& candidates, cu
 }
 
 std::string_view BytesOf(const Algorithm& algorithm) {
-  return {reinterpret_cast<const char*>(&algorithm), sizeof algorithm};
+  if (!algorithm) return "own";
+  return {reinterpret_cast<const char*>(&*algorithm), sizeof *algorithm};
 }
 
 // Running a candidate also loads its code, which a step must not have to do. An earlier run's
@@ -253,9 +271,9 @@ Gemms::Gemms(cudaStream_t trial_stream) : trial_stream_(trial_stream), cache_(De
   handle_.reset(handle);
 }
 
-Kernel Gemms::Bind(const pb::Gemm& op, const Binding& binding) {
+Kernel Gemms::Bind(const pb::Gemm& op, const Binding& binding, const OwnProduct& own, const Kernel& rest) {
   const bool deterministic = binding.rank.plan().training().deterministic();
-  const auto product = std::make_shared<Product>(handle_.get(), op, binding);
+  const auto product = std::make_shared<Product>(handle_.get(), op, binding, own, rest);
   std::vector<int64_t> key = {op.transpose_a() ? 1 : 0, op.transpose_b() ? 1 : 0, deterministic ? 1 : 0,
                               op.fast_sums() ? 1 : 0};
   product->Describe(key);

@@ -3,28 +3,35 @@
 #include <cublasLt.h>
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "runtime/kernels/binding.h"
 #include "runtime/kernels/cuda/handles.h"
+#include "runtime/kernels/cuda/own_products.h"
 #include "runtime/kernels/cuda/tuning_cache.h"
 
 namespace mplan::gpu {
 
-// Binds Gemm ops to cuBLASLt. It chooses an algorithm once for each shape, and overwrites the
-// operands of the first op of that shape to try the candidates.
+// One of cuBLASLt's, or else our own kernel.
+using Algorithm = std::optional<cublasLtMatmulAlgo_t>;
+
+// Binds dense products to cuBLASLt or to our own kernel. It chooses an algorithm once for each shape,
+// and overwrites the operands of the first op of that shape to try the candidates.
 class Gemms {
  public:
   explicit Gemms(cudaStream_t trial_stream);
 
-  // Throws NoFastKernel if cuBLASLt has no algorithm.
-  Kernel Bind(const pb::Gemm& op, const Binding& binding);
+  // `rest` follows cuBLASLt's product, and `own` does the work of both. Throws NoFastKernel if there is
+  // no algorithm.
+  Kernel Bind(const pb::Gemm& op, const Binding& binding, const OwnProduct& own = {},
+              const Kernel& rest = {});
 
  private:
   cudaStream_t trial_stream_;
   TuningCache cache_;
   Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
-  std::map<std::vector<int64_t>, cublasLtMatmulAlgo_t> chosen_;
+  std::map<std::vector<int64_t>, Algorithm> chosen_;
 };
 
 }  // namespace mplan::gpu

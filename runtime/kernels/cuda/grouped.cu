@@ -250,12 +250,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksEach) ProductKernel(GroupedPr
 #endif
 }
 
-#ifdef MPLAN_HOPPER_KERNELS
-constexpr bool kBuiltForHopper = true;
-#else
-constexpr bool kBuiltForHopper = false;
-#endif
-
 template <Product kProduct>
 void LaunchProduct(const GroupedProductArgs& args, cudaStream_t stream) {
   const bool half = args.inputs.type == Type::kF16;

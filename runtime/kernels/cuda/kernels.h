@@ -32,6 +32,13 @@ struct Matrix {
 // Whether this build holds code that the current GPU can run.
 bool HasKernelsForGpu();
 
+// Whether it holds the kernels in hopper/.
+#ifdef MPLAN_HOPPER_KERNELS
+inline constexpr bool kBuiltForHopper = true;
+#else
+inline constexpr bool kBuiltForHopper = false;
+#endif
+
 // ---- Tokens ----
 
 struct SplitBatchArgs {

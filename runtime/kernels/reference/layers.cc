@@ -12,6 +12,7 @@
 
 #include "runtime/kernels/random.h"
 #include "runtime/kernels/reference/twins.h"
+#include "schema/products.h"
 
 namespace mplan::reference {
 namespace {
@@ -154,6 +155,16 @@ void Run(const pb::ActivationBackward& op, const Arena& arena) {
   } else {
     StoreActivation(op, arena, op.d_x(), at::gelu_backward(d_out, x, Approximation(op.function())));
   }
+}
+
+void Run(const pb::SwigluGemm& op, const Arena& arena) {
+  Run(ProductOf(op), arena);
+  Run(ActivationOf(op), arena);
+}
+
+void Run(const pb::SwigluGemmBackward& op, const Arena& arena) {
+  Run(ProductOf(op), arena);
+  Run(ActivationOf(op), arena);
 }
 
 }  // namespace mplan::reference

@@ -68,6 +68,8 @@ void Run(const pb::Attention& op, const Arena& arena);
 void Run(const pb::AttentionBackward& op, const Arena& arena);
 void Run(const pb::Activation& op, const Arena& arena);
 void Run(const pb::ActivationBackward& op, const Arena& arena);
+void Run(const pb::SwigluGemm& op, const Arena& arena);
+void Run(const pb::SwigluGemmBackward& op, const Arena& arena);
 void Run(const pb::LogitStats& op, const Arena& arena);
 void Run(const pb::CrossEntropy& op, const Arena& arena);
 void Run(const pb::ColumnSum& op, const Arena& arena);

@@ -90,6 +90,18 @@ TEST_F(Faults, AnFp8ProductWithoutItsUnit) {
   Expect("op `layers.0.qkv` has operands that do not fit its FP8 work");
 }
 
+TEST_F(Faults, AFusedActivationOfAnotherWidth) {
+  pb::Op& op = *std::ranges::find_if(*forward().mutable_ops(), &pb::Op::has_swiglu_gemm);
+  op.mutable_swiglu_gemm()->set_out(op.swiglu_gemm().x());
+  Expect("op `layers.0.mlp_in` does not fit its tensors");
+}
+
+TEST_F(Faults, AFusedGradientOfAnotherWidth) {
+  pb::Op& op = *std::ranges::find_if(*backward().mutable_ops(), &pb::Op::has_swiglu_gemm_backward);
+  op.mutable_swiglu_gemm_backward()->set_projected(op.swiglu_gemm_backward().d_y());
+  Expect("does not fit its tensors");
+}
+
 // Each stage has two copies of the experts, on two ranks each.
 constexpr const char* kExperts = "model.moe.experts=4 parallel.expert=2 parallel.expert_tensor=1";
 
@@ -425,7 +437,7 @@ TEST_F(Faults, OverlappingBuffersOfABlock) {
 
 TEST_F(Faults, AnOutputOverItsOwnInput) {
   BufferNamed(first(), "layers.0.activation").set_offset(BufferNamed(first(), "layers.0.mlp_in").offset());
-  Expect("op `layers.0.activation` .* has overlapping operands `x` and `out`");
+  Expect("op `layers.0.mlp_in` .* has overlapping operands `projected` and `out`");
 }
 
 TEST_F(Faults, ABlockBufferAmongTheSlots) {
@@ -457,6 +469,7 @@ TEST_F(Faults, ASlotReusedTooEarly) {
 }
 
 TEST_F(Faults, AReadOfNothing) {
+  Compile("model.activation=gelu");
   Drop(forward(), "layers.0.activation");
   Expect(
       "op `layers.0.mlp_out` .gemm. of block `stage 0 forward` reads `layers.0.activation`, which was never "

@@ -65,8 +65,9 @@ class Case {
   pb::Plan plan;
   Image image;
   bool accumulate = false;
-  int64_t skew = 0;  // Later tensors start this many elements past an aligned address.
-  int64_t gap = 0;   // Later tensors have this many elements between their rows.
+  bool own_products = false;  // Dense products take our own kernels, without a contest.
+  int64_t skew = 0;           // Later tensors start this many elements past an aligned address.
+  int64_t gap = 0;            // Later tensors have this many elements between their rows.
 
  private:
   TensorId Place(pb::DType type, Shape shape, int64_t skipped, int64_t stride);

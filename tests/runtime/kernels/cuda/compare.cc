@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/kernels/cuda/own_products.h"
 #include "runtime/kernels/cuda/twin.h"
 #include "runtime/kernels/reference/reference.h"
 #include "schema/operands.h"
+#include "schema/products.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -100,6 +102,15 @@ std::string CompareOutputs(const Case& c, const Image& ours, const Image& theirs
 
 bool SameBytes(const Image& a, const Image& b) { return std::memcmp(a.data(), b.data(), a.size()) == 0; }
 
+Kernel BindOwnProduct(const pb::Op& op, const Binding& binding) {
+  const gpu::OwnProducts products(binding);
+  gpu::OwnProduct own;
+  if (op.has_swiglu_gemm()) own = products.For(op.swiglu_gemm());
+  if (op.has_swiglu_gemm_backward()) own = products.For(op.swiglu_gemm_backward());
+  if (!own.launch) throw Error("we have no kernel of our own for this {}", KindName(op));
+  return {.launch = [own](Stream stream) { own.launch(gpu::ToCuda(stream)); }};
+}
+
 }  // namespace
 
 BoundCase::BoundCase(Device& gpu, const Case& c)
@@ -108,8 +119,10 @@ BoundCase::BoundCase(Device& gpu, const Case& c)
       rank_(c.rank()),
       binding_{.rank = rank_, .arena = gpu.Allocate(std::ssize(c.image)), .accumulate = c.accumulate} {
   for (const pb::Op& op : c.ops()) {
-    kernels_.push_back(
-        {gpu.Bind(op, binding_), static_cast<int>(op.stream()), {op.after().begin(), op.after().end()}});
+    const bool own = c.own_products && HasProduct(op);
+    kernels_.push_back({own ? BindOwnProduct(op, binding_) : gpu.Bind(op, binding_),
+                        static_cast<int>(op.stream()),
+                        {op.after().begin(), op.after().end()}});
   }
 }
 

@@ -41,6 +41,16 @@ TEST_P(Gemm, LinearLayers) {
   }
 }
 
+// Our own kernel competes only for the last size, and only 16 bits.
+TEST_P(Gemm, WithSwiglu) {
+  for (const GemmSize size : {GemmSize{7, 151, 50}, {136, 72, 256}}) {
+    Case c(GetParam());
+    AddSwigluGemm(c, size);
+    AddSwigluGemmBackward(c, size, {.in_place = true});
+    EXPECT_EQ(Faults(*gpu_, c), "") << size.rows;
+  }
+}
+
 TEST_P(Gemm, ViewsWithoutAWorkspace) {
   for (const auto& [skew, gap] : {std::pair{1, 0}, {0, 3}, {8, 16}}) {
     Case c(GetParam());
@@ -78,6 +88,13 @@ using RealGemm = GpuTest;
 TEST_F(RealGemm, Forward) {
   Case c(pb::BF16);
   AddGemm(c, {.rows = 4096, .cols = 4096, .depth = 11008, .transpose_b = true}, c.dtype, {.addend = true});
+  EXPECT_EQ(Faults(*gpu_, c), "");
+}
+
+TEST_F(RealGemm, WithSwiglu) {
+  Case c(pb::BF16);
+  AddSwigluGemm(c, {.rows = 4096, .cols = 5632, .depth = 2048});
+  AddSwigluGemmBackward(c, {.rows = 4096, .cols = 5632, .depth = 2048}, {.in_place = true});
   EXPECT_EQ(Faults(*gpu_, c), "");
 }
 

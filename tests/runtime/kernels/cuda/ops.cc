@@ -78,6 +78,26 @@ pb::Gemm& AddGemm(Case& c, GemmSize size, pb::DType out_type, Options options) {
   return op;
 }
 
+pb::SwigluGemm& AddSwigluGemm(Case& c, GemmSize size) {
+  pb::SwigluGemm& op = *c.AddOp().mutable_swiglu_gemm();
+  op.set_x(c.Normal({size.rows, size.depth}));
+  op.set_matrix(
+      c.Normal(c.dtype, {2 * size.cols, size.depth}, 0, 2 / std::sqrt(static_cast<float>(size.depth))));
+  op.set_projected(c.Poisoned({size.rows, 2 * size.cols}));
+  op.set_out(c.Poisoned({size.rows, size.cols}));
+  return op;
+}
+
+pb::SwigluGemmBackward& AddSwigluGemmBackward(Case& c, GemmSize size, Options options) {
+  pb::SwigluGemmBackward& op = *c.AddOp().mutable_swiglu_gemm_backward();
+  op.set_d_y(c.Normal({size.rows, size.depth}));
+  op.set_matrix(c.Normal(c.dtype, {size.depth, size.cols}, 0, 1 / std::sqrt(static_cast<float>(size.depth))));
+  op.set_projected(c.Normal(c.dtype, {size.rows, 2 * size.cols}, 0, 2));
+  op.set_d_out(c.Poisoned({size.rows, size.cols}));
+  op.set_d_projected(options.in_place ? op.projected() : c.Poisoned({size.rows, 2 * size.cols}));
+  return op;
+}
+
 pb::Add& AddAdd(Case& c, Shape shape, Options options) {
   pb::Add& op = *c.AddOp().mutable_add();
   SetAddition(c, op, shape, options);

@@ -27,6 +27,9 @@ struct GemmSize {
 // If the case starts with a Gemm, the later ones share its workspace.
 pb::Gemm& AddGemm(Case& c, GemmSize size, pb::DType out_type, Options options = {});
 
+// `size.cols` are those of the activation's result.
+pb::SwigluGemm& AddSwigluGemm(Case& c, GemmSize size);
+pb::SwigluGemmBackward& AddSwigluGemmBackward(Case& c, GemmSize size, Options options);
 pb::Add& AddAdd(Case& c, Shape shape, Options options);
 pb::Norm& AddNorm(Case& c, Shape shape, Options options);
 pb::NormBackward& AddNormBackward(Case& c, Shape shape, Options options);
