@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "schema/operands.h"
-#include "schema/products.h"
 #include "schema/rank.h"
 #include "schema/work.h"
 
@@ -39,10 +38,9 @@ pb::DType TypeOf(const pb::Plan& plan, const pb::Program& program, const pb::Op&
 void SetProductSizes(const pb::Program& program, const pb::Op& op, double flops, KernelShape& shape) {
   const auto rows = [&program](TensorId id) { return static_cast<double>(TensorOf(program, id).rows()); };
   const auto cols = [&program](TensorId id) { return static_cast<double>(TensorOf(program, id).cols()); };
-  if (HasProduct(op)) {
-    const TensorId out = ProductOf(op).out();
-    shape.rows = rows(out);
-    shape.cols = cols(out);
+  if (op.has_gemm()) {
+    shape.rows = rows(op.gemm().out());
+    shape.cols = cols(op.gemm().out());
     shape.depth = flops / (2 * shape.rows * shape.cols);
   } else if (op.has_grouped_gemm()) {
     shape.groups = cols(op.grouped_gemm().offsets()) - 1;
@@ -111,9 +109,7 @@ std::optional<std::array<double, kCount>> Numbers(std::span<const std::string_vi
 
 KernelShape ShapeOf(const pb::Plan& plan, const pb::Program& program, const pb::Op& op, bool accumulates) {
   const OpWork work = WorkOf(plan, program, op, accumulates);
-  // A fused product is a flavour of the plain one, so a profile that timed only those still corrects it.
-  const std::string_view kind = HasProduct(op) ? "gemm" : KindName(op);
-  KernelShape shape{.op = std::string(kind), .type = TypeOf(plan, program, op), .bytes = work.bytes};
+  KernelShape shape{.op = std::string(KindName(op)), .type = TypeOf(plan, program, op), .bytes = work.bytes};
   if (work.flops > 0) {
     SetProductSizes(program, op, work.flops, shape);
   } else {
@@ -130,14 +126,12 @@ std::string FlavourOf(const pb::Program& program, const pb::Op& op, bool accumul
   const auto add = [&words](bool applies, std::string_view word) {
     if (applies) words.push_back(word);
   };
-  if (HasProduct(op)) {
-    const pb::Gemm gemm = ProductOf(op);
-    add(gemm.transpose_a(), "transpose_a");
-    add(gemm.transpose_b(), "transpose_b");
-    add(gemm.fast_sums(), "fast_sums");
-    add(TensorOf(program, gemm.out()).dtype() == pb::F32, "to_fp32");
-    add(gemm.addend() != kNoTensor, "addend");
-    add(!op.has_gemm(), "swiglu");
+  if (op.has_gemm()) {
+    add(op.gemm().transpose_a(), "transpose_a");
+    add(op.gemm().transpose_b(), "transpose_b");
+    add(op.gemm().fast_sums(), "fast_sums");
+    add(TensorOf(program, op.gemm().out()).dtype() == pb::F32, "to_fp32");
+    add(op.gemm().addend() != kNoTensor, "addend");
   } else if (op.has_collective()) {
     words = {CollectiveName(op.collective().kind()), AxisName(op.collective().axis())};
   } else {

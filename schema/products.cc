@@ -38,6 +38,18 @@ pb::ActivationBackward ActivationOf(const pb::SwigluGemmBackward& op) {
   return activation;
 }
 
+std::optional<FusedParts> PartsOf(const pb::Op& op) {
+  if (!op.has_swiglu_gemm() && !op.has_swiglu_gemm_backward()) return std::nullopt;
+  FusedParts parts;
+  *parts.product.mutable_gemm() = ProductOf(op);
+  if (op.has_swiglu_gemm()) {
+    *parts.activation.mutable_activation() = ActivationOf(op.swiglu_gemm());
+  } else {
+    *parts.activation.mutable_activation_backward() = ActivationOf(op.swiglu_gemm_backward());
+  }
+  return parts;
+}
+
 pb::Gemm ProductOf(const pb::Op& op) {
   if (op.has_swiglu_gemm()) return ProductOf(op.swiglu_gemm());
   return op.has_swiglu_gemm_backward() ? ProductOf(op.swiglu_gemm_backward()) : op.gemm();

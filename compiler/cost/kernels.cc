@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "schema/products.h"
+
 namespace mplan {
 namespace {
 
@@ -61,6 +63,9 @@ double FormulaSeconds(const KernelShape& shape, const Hardware& hardware) {
 }
 
 double Kernels::Seconds(const pb::Program& program, const pb::Op& op, bool accumulates) {
+  // At its power limit, a GPU gains only about a quarter of the activation's time by hiding it.
+  if (const auto parts = PartsOf(op))
+    return Seconds(program, parts->product, accumulates) + Seconds(program, parts->activation, accumulates);
   const KernelShape shape = ShapeOf(plan_, program, op, accumulates);
   if (hardware_.measured_kernels.empty() || shape.bytes == 0) return FormulaSeconds(shape, hardware_);
   const std::string flavour = FlavourOf(program, op, accumulates);

@@ -70,8 +70,7 @@ void FuseGraph(const Tensors& tensors, Graph& graph) {
 }  // namespace
 
 void FuseActivations(Module& module) {
-  // GPUs without FP8 are older than the fused kernels. They would run the two parts, in more than the time
-  // predicted.
+  // GPUs without FP8 are too old for the fused kernel, and would only run its two parts.
   if (!module.spec.cluster.gpu_fp8) return;
   for (Stage& stage : module.stages) {
     FuseGraph(module.tensors, stage.training);

@@ -4,6 +4,6 @@ mplan_library(mplan_test_plans
   PUBLIC mplan_compiler mplan_verify)
 
 mplan_test(compiler_test
-  SOURCES passes/keys_test.cc passes/packing_test.cc pipeline/calls_test.cc verify/faults_test.cc
-          verify/heads_and_documents_test.cc verify/sweep_test.cc verify/taps_test.cc
+  SOURCES passes/fuse_activations_test.cc passes/keys_test.cc passes/packing_test.cc pipeline/calls_test.cc
+          verify/faults_test.cc verify/heads_and_documents_test.cc verify/sweep_test.cc verify/taps_test.cc
   PRIVATE mplan_test_plans)

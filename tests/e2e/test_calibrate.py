@@ -57,12 +57,11 @@ def test_it_times_each_product_under_its_own_shape(profile):
     tokens, hidden, ffn = 64, 48, 128
     operands = 2 * tokens * (hidden + ffn)
     assert {
-        f"gemm bf16 plain 1 {tokens} {hidden} {hidden} {4 * tokens * hidden + 2 * hidden * hidden}",
-        f"gemm bf16 swiglu 1 {tokens} {ffn} {hidden} {2 * tokens * (hidden + 4 * ffn) + 2 * hidden * ffn}",
+        f"gemm bf16 plain 1 {tokens} {ffn} {hidden} {operands + 2 * hidden * ffn}",
         f"gemm bf16 transpose_a+to_fp32 1 {hidden} {ffn} {tokens} {operands + 4 * hidden * ffn}",
         f"gemm bf16 transpose_a+to_fp32+add 1 {hidden} {ffn} {tokens} {operands + 8 * hidden * ffn}",
         f"attention bf16 plain 4 32 32 24 {2 * tokens * 4 * hidden + 4 * 2 * tokens}",
-        f"norm bf16 plain 1 {tokens} {hidden} 0 {4 * tokens * hidden + 2 * hidden + 8 * tokens}",
+        f"activation bf16 out 1 {tokens} {2 * ffn} 0 {2 * tokens * 3 * ffn}",
     } <= shapes
 
 
@@ -79,6 +78,17 @@ def test_a_device_that_is_twice_as_slow_takes_twice_as_long(profile, tmp_path, s
         for factor in (1, 2)
     )
     assert second == pytest.approx({name: 2 * seconds for name, seconds in first.items()})
+
+
+def test_a_fused_product_is_predicted_from_the_times_of_its_parts(profile, tmp_path):
+    kernels = read(profile)["measured"]["kernels"]
+    assert not [line for line in kernels if line.startswith("swiglu")]
+    for cluster in ({"cluster.efficiency": "megatron"}, write_profile(tmp_path, kernels=kernels)):
+        fused, apart = (
+            activities(tmp_path, BF16 | cluster | {"cluster.gpu_fp8": fuses}) for fuses in (True, False)
+        )
+        assert fused["gemm"] > apart["gemm"]
+        assert sum(fused.values()) == pytest.approx(sum(apart.values()))
 
 
 def test_a_measured_shape_gets_its_time_and_others_their_neighbours(tmp_path):
