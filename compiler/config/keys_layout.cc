@@ -46,7 +46,9 @@ void KeyTable::DeclareCluster() {
       .Default(989.4)
       .Positive(1e6)
       .KnownAs("tflops peak_tflops");
-  Add("cluster.gpu_fp8", cluster.gpu_fp8, "Whether the GPUs have FP8 arithmetic. Only then is SwiGLU fused into its GEMMs.").Default(true);
+  Add("cluster.gpu_fp8", cluster.gpu_fp8,
+      "Whether the GPUs have FP8 arithmetic. Only then is SwiGLU fused into its GEMMs.")
+      .Default(true);
   Add("cluster.gpu_memory_gb_per_s", cluster.gpu_memory_gb_per_s, "One GPU's memory bandwidth, in GB/s.")
       .Default(3350.0)
       .Positive(1e6)
