@@ -83,14 +83,18 @@ __device__ Chunk<T> Load(const T* from, int64_t left) {
   }
 }
 
+// nvcc splits a plain assignment into 4-byte stores.
+template <typename T>
+__device__ void StoreChunk(T* to, const Chunk<T>& chunk) {
+  auto* target = reinterpret_cast<uint4*>(to);
+#pragma unroll
+  for (const uint4& part : chunk.parts) __stwb(target++, part);
+}
+
 template <bool kWide, typename T>
 __device__ void Store(T* to, int64_t left, const Floats& values) {
   if constexpr (kWide) {
-    // nvcc splits a plain assignment into 4-byte stores.
-    auto* target = reinterpret_cast<uint4*>(to);
-    const Chunk<T> chunk = Pack<T>(values);
-#pragma unroll
-    for (const uint4& part : chunk.parts) __stwb(target++, part);
+    StoreChunk(to, Pack<T>(values));
   } else {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {

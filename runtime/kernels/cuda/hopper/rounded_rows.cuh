@@ -73,9 +73,4 @@ class RoundedRows {
   int col_ = 0;
 };
 
-template <typename T>
-__device__ void StoreChunk(T* to, const Chunk<T>& chunk) {
-  __stwb(reinterpret_cast<uint4*>(to), chunk.parts[0]);
-}
-
 }  // namespace mplan::gpu::dense
