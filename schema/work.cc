@@ -61,7 +61,10 @@ OpWork WorkOf(const pb::Plan& plan, const pb::Program& program, const pb::Op& op
            (2 + attention.shape().heads());
   };
   work.bytes += mask_bytes(op.attention()) + mask_bytes(op.attention_backward());
-  if (const pb::Gemm gemm = ProductOf(op); HasProduct(op)) work.flops = product(gemm.a(), gemm.out());
+  if (HasProduct(op)) {
+    const pb::Gemm gemm = ProductOf(op);
+    work.flops = product(gemm.a(), gemm.out());
+  }
   work.in_fp8 = op.gemm().a_unit() != kNoTensor;
   if (op.has_grouped_gemm()) work.flops = product(op.grouped_gemm().x(), op.grouped_gemm().out());
   if (op.has_grouped_weight_gradient())
