@@ -8,12 +8,22 @@
 
 namespace mplan {
 
+// Where the rate's schedule bends, in the plan's samples.
+struct RateMarks {
+  double warmup_end = 0;
+  double decay_start = 0;
+  double decay_end = 0;
+};
+
 struct StepState {
   // Written by the host before a step whose batch differs from the last.
   int64_t step_samples = 0;
 
+  // Written by the host at the start, since they depend on the batches of earlier jobs.
+  RateMarks marks;
+
   // Carried from step to step. A skipped step advances neither count.
-  int64_t trained_samples = 0;
+  double trained_samples = 0;  // Tokens from before a change of the sequence length may leave a fraction.
   int64_t updates = 0;
   double loss_scale = 1;
   int32_t clean_streak = 0;
@@ -36,9 +46,6 @@ struct UpdateRule {
   double initial_rate = 0;
   double peak_rate = 0;
   double minimum_rate = 0;
-  double warmup_end = 0;
-  double decay_start = 0;
-  double decay_end = 0;
   Decay decay = Decay::kConstant;
   double beta1 = 0;
   double beta2 = 0;
@@ -59,17 +66,17 @@ MPLAN_PORTABLE double CountedTokens(double tokens, double ignored) {
   return fmax(tokens - round(ignored), 1.0);
 }
 
-MPLAN_PORTABLE double LearningRateAt(const UpdateRule& rule, double samples) {
-  if (rule.warmup_end > 0 && samples <= rule.warmup_end) {
-    return rule.initial_rate + (rule.peak_rate - rule.initial_rate) * samples / rule.warmup_end;
+MPLAN_PORTABLE double LearningRateAt(const UpdateRule& rule, const RateMarks& marks, double samples) {
+  if (marks.warmup_end > 0 && samples <= marks.warmup_end) {
+    return rule.initial_rate + (rule.peak_rate - rule.initial_rate) * samples / marks.warmup_end;
   }
   if (rule.decay == Decay::kConstant) return rule.peak_rate;
-  if (samples > rule.decay_end) return rule.minimum_rate;
+  if (samples > marks.decay_end) return rule.minimum_rate;
   if (rule.decay == Decay::kInverseSquareRoot) {
     return fmax(rule.minimum_rate,
-                rule.peak_rate * sqrt(fmax(rule.warmup_end, 1.0)) / sqrt(fmax(samples, 1.0)));
+                rule.peak_rate * sqrt(fmax(marks.warmup_end, 1.0)) / sqrt(fmax(samples, 1.0)));
   }
-  const double done = fmax(0.0, (samples - rule.decay_start) / (rule.decay_end - rule.decay_start));
+  const double done = fmax(0.0, (samples - marks.decay_start) / (marks.decay_end - marks.decay_start));
   double left = 1 - done;
   if (rule.decay == Decay::kCosine) left = (1 + cos(M_PI * done)) / 2;
   if (rule.decay == Decay::kExponential) left = 2 * pow(0.5, done) - 1;
@@ -102,11 +109,11 @@ MPLAN_PORTABLE void PrepareUpdate(const UpdateRule& rule, float squares, StepSta
   const bool overflow = !std::isfinite(squares);
   state.skipped = overflow ? 1 : 0;
   state.gradient_norm = sqrt(static_cast<double>(squares)) / scale;
-  state.learning_rate = LearningRateAt(rule, static_cast<double>(state.trained_samples));
+  state.learning_rate = LearningRateAt(rule, state.marks, state.trained_samples);
   if (!overflow) {
     const double clip = rule.clip > 0 ? fmin(1.0, rule.clip / (state.gradient_norm + 1e-6)) : 1.0;
     state.gradient_multiplier = static_cast<float>(clip / scale);
-    state.trained_samples += state.step_samples;
+    state.trained_samples += static_cast<double>(state.step_samples);
     const auto updates = static_cast<double>(++state.updates);
     state.mean_correction = static_cast<float>(1 / (1 - pow(rule.beta1, updates)));
     state.variance_correction = static_cast<float>(1 / (1 - pow(rule.beta2, updates)));

@@ -12,9 +12,6 @@ UpdateRule MakeUpdateRule(const pb::Optimizer& optimizer) {
   return {.initial_rate = rate.initial(),
           .peak_rate = rate.peak(),
           .minimum_rate = rate.minimum(),
-          .warmup_end = rate.warmup_end(),
-          .decay_start = rate.decay_start(),
-          .decay_end = rate.decay_end(),
           .decay = static_cast<Decay>(rate.decay()),
           .beta1 = optimizer.beta1(),
           .beta2 = optimizer.beta2(),
@@ -26,7 +23,9 @@ UpdateRule MakeUpdateRule(const pb::Optimizer& optimizer) {
 }
 
 StepState InitialStepState(const pb::Optimizer& optimizer) {
-  return {.loss_scale = optimizer.has_loss_scale() ? optimizer.loss_scale().initial() : 1,
+  const pb::LearningRate& rate = optimizer.rate();
+  return {.marks = {rate.warmup_end(), rate.decay_start(), rate.decay_end()},
+          .loss_scale = optimizer.has_loss_scale() ? optimizer.loss_scale().initial() : 1,
           .overflow_credit = static_cast<int32_t>(optimizer.loss_scale().hysteresis())};
 }
 

@@ -18,7 +18,7 @@ constexpr std::string_view kAdvice =
 // A fixed loss scale is the plan's to set.
 StepState StateAt(const pb::Optimizer& optimizer, const Position& position) {
   StepState state = InitialStepState(optimizer);
-  state.trained_samples = position.trained_samples;
+  state.trained_samples = static_cast<double>(position.trained_samples);
   state.updates = position.updates;
   if (position.loss_scale && optimizer.loss_scale().window() > 0) {
     state.loss_scale = std::max(position.loss_scale->scale, optimizer.loss_scale().minimum());

@@ -143,7 +143,7 @@ class Trainer {
                       .validation_samples = validation_ ? validation_->position() : 0,
                       .owes_validation = owes_validation_,
                       .updates = state.updates,
-                      .trained_samples = state.trained_samples,
+                      .trained_samples = static_cast<int64_t>(state.trained_samples),
                       .fp8_levels = ReadFp8Levels(run_),
                       .last_sample = SampleChecksum(run_, stepper_.consumed_samples())};
     if (plan_.optimizer().has_loss_scale()) {

@@ -27,12 +27,14 @@ TEST_F(MegatronTest, LearningRates) {
     if (!config) continue;
 
     const UpdateRule rule = MakeUpdateRule(config->settings.optimizer());
-    EXPECT_EQ(rule.warmup_end, one["warmup_samples"].get<double>());
-    EXPECT_EQ(rule.decay_end, one["decay_samples"].get<double>());
+    const RateMarks marks = InitialStepState(config->settings.optimizer()).marks;
+    EXPECT_EQ(marks.warmup_end, one["warmup_samples"].get<double>());
+    EXPECT_EQ(marks.decay_end, one["decay_samples"].get<double>());
     const double batch = config->settings.training().phases(0).samples();
     for (const Json& step : one["steps"]) {
       const double expected = step["lr_used"];
-      EXPECT_NEAR(LearningRateAt(rule, (step["step"].get<double>() - 1) * batch), expected, 1e-12 * expected)
+      EXPECT_NEAR(LearningRateAt(rule, marks, (step["step"].get<double>() - 1) * batch), expected,
+                  1e-12 * expected)
           << step;
     }
   }

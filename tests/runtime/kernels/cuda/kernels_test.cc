@@ -329,11 +329,14 @@ TEST_F(UntypedKernels, PrepareUpdate) {
     pb::Optimizer& optimizer = *c.plan.mutable_optimizer();
     optimizer.set_clip(1);
     optimizer.mutable_rate()->set_peak(1e-3);
-    optimizer.mutable_rate()->set_decay_end(1000);
     optimizer.mutable_rate()->set_decay(pb::LearningRate::COSINE);
     optimizer.mutable_loss_scale()->set_window(5);
-    StepState state{
-        .step_samples = 8, .trained_samples = 320, .updates = 40, .loss_scale = 1024, .clean_streak = 4};
+    StepState state{.step_samples = 8,
+                    .marks = {.decay_end = 1000},
+                    .trained_samples = 320.5,
+                    .updates = 40,
+                    .loss_scale = 1024,
+                    .clean_streak = 4};
     pb::PrepareUpdate& op = *c.AddOp().mutable_prepare_update();
     op.set_state(c.State(state));
     op.set_squares(c.Poisoned(pb::F32, {1, 1}));
