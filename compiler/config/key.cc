@@ -44,6 +44,16 @@ std::string Range::Describe() const {
   return fmt::format("{} to {}{}", FormatLimit(low), high_excluded ? "below " : "", FormatLimit(high));
 }
 
+Key& Key::Changes(Effect changed) {
+  effect = changed;
+  return *this;
+}
+
+Key& Key::Secret() {
+  secret = true;
+  return *this;
+}
+
 Key& Key::Required() {
   required = true;
   return *this;

@@ -17,6 +17,9 @@ using Value = std::variant<bool, int64_t, double, std::string, std::vector<int64
 // In the order of Value's alternatives.
 enum class KeyType : uint8_t { kBool, kInteger, kNumber, kText, kIntegers, kNumbers, kTexts };
 
+// What another value does to a run. Numbered as pb::ConfigKey::Effect, which describes each.
+enum class Effect : uint8_t { kNone, kTraining, kAdaptable, kModel };
+
 using KeyList = std::vector<std::string>;
 
 KeyList operator+(KeyList first, const KeyList& second);
@@ -52,6 +55,9 @@ struct Key {
   std::function<Value()> read;  // From and to its field of the spec.
   std::function<void(const Value&)> write;
 
+  Effect effect = Effect::kModel;
+  bool secret = false;  // Each text is NAME=value, and only the plan and its job script hold the values.
+
   bool required = false;
   std::function<Value()> default_value;  // Empty if the key may stay unset.
   std::string default_description;
@@ -68,6 +74,8 @@ struct Key {
   std::optional<Value> value_otherwise;    // What it resolves to where the condition fails.
   std::vector<std::string> foreign_names;  // In Megatron-LM, Hugging Face and elsewhere.
 
+  Key& Changes(Effect changed);
+  Key& Secret();
   Key& Required();
   Key& Default(const Value& value);
   Key& DefaultFrom(KeyList sources, std::string_view description, std::function<Value()> derive);

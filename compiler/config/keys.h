@@ -62,6 +62,7 @@ class KeyTable {
 
   Spec spec_;
   std::deque<Key> keys_;
+  Effect section_effect_ = Effect::kModel;  // Of the keys being declared, unless one says otherwise.
 };
 
 template <typename T>
@@ -69,6 +70,7 @@ Key& KeyTable::Add(std::string_view name, T& field, std::string_view help) {
   Key& key = keys_.emplace_back();
   key.name = name;
   key.help = help;
+  key.effect = section_effect_;
   if constexpr (std::is_enum_v<T>) {
     key.type = KeyType::kText;
     key.read = [&key, &field] { return Value(key.choices.at(static_cast<size_t>(field)).front()); };

@@ -54,6 +54,7 @@ struct ModelSpec {
   int64_t head_size = 0;
   int64_t ffn_hidden = 0;
   int64_t vocab = 0;
+  int64_t pad_token = -1;  // -1: none.
   int64_t seq_length = 0;
   int64_t max_positions = 0;  // Rows of the learned position table.
   NormKind norm{};
@@ -207,7 +208,9 @@ struct DataSpec {
   std::vector<std::string> paths;
   std::vector<double> weights;
   std::vector<double> split;
+  bool synthetic = false;
   SampleOrder order{};
+  std::string cache_dir;
   DocumentSpec documents;
 
   // Parts that the split leaves out are 0.
@@ -219,9 +222,12 @@ struct DataSpec {
 struct CheckpointSpec {
   std::string dir;
   int64_t interval = 0;
+  double minutes = 0;
   int64_t keep = 0;
+  int64_t keep_every = 0;
   double margin_seconds = 0;
   std::string init_from;
+  std::string branch_from;
 };
 
 struct LogSpec {
