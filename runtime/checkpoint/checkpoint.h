@@ -20,6 +20,7 @@ class Checkpoint final : public WeightSource {
 
   const nlohmann::json& model() const override { return manifest_.config.at("model"); }
   const Shapes& shapes() const override { return manifest_.shapes; }
+  std::optional<TokenizerRecord> tokenizer() const override { return manifest_.tokenizer; }
   void Read(const std::string& parameter, const Box& box, std::span<float> out) override {
     Read(Role::kWeights, parameter, box, out);
   }

@@ -113,6 +113,7 @@ std::string Encode(const Manifest& manifest) {
            {"write_seconds", manifest.write_seconds}}) {
     rest += fmt::format("\"{}\": {},\n", key, dump(value));
   }
+  if (manifest.tokenizer) rest += fmt::format("\"tokenizer\": {},\n", dump(*manifest.tokenizer));
   rest += fmt::format("\"shards\": [\n{}],\n\"parameters\": [\n{}]}}\n", fmt::join(shards, ",\n"),
                       fmt::join(parameters, ",\n"));
   return FirstLine(rest) + rest;
@@ -126,6 +127,7 @@ Manifest Decode(const json& object) {
                     .origin = object.at("origin"),
                     .write_seconds = object.at("write_seconds")};
   std::ignore = manifest.config.at("model");
+  if (object.contains("tokenizer")) manifest.tokenizer = object.at("tokenizer").get<TokenizerRecord>();
   for (const json& shard : object.at("shards"))
     manifest.shards.push_back(
         {.bytes = CountAt(shard, "bytes"), .header_checksum = shard.at("header_checksum")});

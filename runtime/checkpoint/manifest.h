@@ -65,6 +65,7 @@ struct Manifest {
   pb::DType weight_type = pb::F32;  // The narrowest that loses nothing. A shard may be wider.
   std::string origin;               // The absolute path that the first weights came from, if any.
   double write_seconds = 0;
+  std::optional<TokenizerRecord> tokenizer;
   Shapes shapes;
   std::vector<Shard> shards;
   std::map<std::string, std::vector<Part>> parts;  // By parameter. They cover it once.

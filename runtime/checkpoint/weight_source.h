@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "runtime/checkpoint/box.h"
+#include "runtime/data/tokenizer_record.h"
 
 namespace mplan {
 
@@ -21,6 +23,8 @@ class WeightSource {
   // What they belong to: a config's [model] table, nested and spelt as `mplan explain --json` has it.
   virtual const nlohmann::json& model() const = 0;
   virtual const Shapes& shapes() const = 0;
+  // The one that the weights were trained with, if that is known.
+  virtual std::optional<TokenizerRecord> tokenizer() const { return std::nullopt; }
   // Fills `out` with a box of a parameter, row after row.
   virtual void Read(const std::string& parameter, const Box& box, std::span<float> out) = 0;
 };
