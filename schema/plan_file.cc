@@ -12,6 +12,7 @@
 #include "schema/bounds.h"
 #include "schema/error.h"
 #include "schema/json_nesting.h"
+#include "schema/plan_upgrade.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -69,8 +70,9 @@ StoredPlan DecodePlan(std::string_view bytes, std::string_view source) {
                 source);
   }
   try {
-    CheckBounds(stored.plan);
     if (NestsTooDeeply(stored.plan.config_json())) throw Error("{}", kNestsTooDeeply);
+    UpgradePlan(stored.plan);
+    CheckBounds(stored.plan);
   } catch (const Error& error) {
     throw Error("{} cannot be used: {}", source, error.what());
   }

@@ -32,6 +32,11 @@ void CheckTotalBounds(const pb::Plan& plan) {
   for (const pb::BatchPhase& phase : plan.training().phases())
     samples += Real(phase.steps()) * phase.samples();
   RequireAtMost(kMaxTokens, samples * plan.training().seq_length(), "tokens to train on");
+  const pb::Duration& length = plan.training().length();
+  double unit_tokens = length.unit() == pb::Duration::TOKENS ? 1 : plan.training().seq_length();
+  if (length.unit() == pb::Duration::STEPS) unit_tokens *= plan.training().phases().rbegin()->samples();
+  RequireAtMost(kMaxTokens, Real(length.count()) * unit_tokens, "tokens in its length");
+  RequireAtMost(kMaxSeconds, plan.checkpointing().minutes(), "minutes between saves");
 }
 
 }  // namespace mplan

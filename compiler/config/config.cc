@@ -34,6 +34,7 @@ std::optional<Config> Resolve(KeyTable& table, const Stack& stack, Diagnostics& 
   Config config{.spec = spec, .settings = PlanSettings(spec), .origins = {{"", stack.merged.tables.at("")}}};
   config.settings.set_name(stack.name);
   config.settings.set_config_json(ConfigJson(table, review));
+  ListKeys(table, config.settings);
   for (const auto& [key, setting] : stack.merged.settings) config.origins[key] = setting.location;
   return config;
 }

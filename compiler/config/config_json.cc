@@ -30,4 +30,19 @@ std::string ConfigJson(const KeyTable& table, const Review& review) {
   return config.dump();
 }
 
+void ListKeys(const KeyTable& table, pb::Plan& plan) {
+  static_assert(static_cast<int>(Effect::kModel) == pb::ConfigKey::Effect_MAX);
+  static const KeyTable kUnset;
+  for (size_t place = 0; place < table.keys().size(); ++place) {
+    const Key& key = table.keys()[place];
+    const bool is_idle = key.condition && !key.condition->holds();
+    const Value implied = key.default_value ? key.default_value() : kUnset.keys()[place].read();
+    pb::ConfigKey& listed = *plan.add_keys();
+    listed.set_name(key.name);
+    listed.set_effect(is_idle ? pb::ConfigKey::NONE : static_cast<pb::ConfigKey::Effect>(key.effect));
+    listed.set_default_json(
+        std::visit([](const auto& value) { return nlohmann::json(value).dump(); }, implied));
+  }
+}
+
 }  // namespace mplan

@@ -5,21 +5,25 @@
 namespace mplan {
 
 KeyTable::KeyTable() {
+  section_effect_ = Effect::kModel;
   DeclareShape();
   DeclareBlock();
   DeclarePositions();
   DeclareExperts();
   DeclareRouter();
+  section_effect_ = Effect::kNone;
   DeclareCluster();
   DeclareLayout();
   DeclareExpertLayout();
   DeclareCommunication();
+  section_effect_ = Effect::kTraining;
   DeclareBatches();
   DeclareTraining();
   DeclareRate();
   DeclareAdam();
   DeclareLossScale();
   DeclareData();
+  section_effect_ = Effect::kNone;
   DeclareCheckpoints();
   DeclareLog();
   DeclareCapture();

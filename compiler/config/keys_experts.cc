@@ -26,6 +26,7 @@ void KeyTable::DeclareExperts() {
       .KnownAs("num_experts num_local_experts num_moe_experts n_routed_experts n_experts expert");
   Add("model.moe.experts_per_rank", moe.experts_per_rank,
       "Experts in a layer on each `parallel.expert` rank, as FastMoE counts them.")
+      .Changes(Effect::kNone)
       .InGroup("number of experts")
       .Between(1, kMaxExperts)
       .KnownAs("num_experts num_expert fmoe_num_experts fmoefy experts_per_gpu experts_per_worker");
@@ -61,10 +62,12 @@ void KeyTable::DeclareRouter() {
       .KnownAs("gate_bias");
   Add("model.moe.router_init", moe.router_init,
       "The router's first values. `uniform` is FastMoE's: within 1 / sqrt(`hidden`) of 0.")
+      .Changes(Effect::kTraining)
       .OneOf("normal uniform")
       .Default("normal")
       .Needs(routes);
   Add("model.moe.balance_loss", moe.balance_loss, "Weight of the load-balancing loss.")
+      .Changes(Effect::kTraining)
       .Default(0.0)
       .Between(0, 1000)
       .Needs(routes)
@@ -72,12 +75,14 @@ void KeyTable::DeclareRouter() {
           "moe_aux_loss_coeff moe_router_load_balancing_type router_aux_loss_coef balance_loss_weight "
           "balance_strategy aux_loss");
   Add("model.moe.z_loss", moe.z_loss, "Weight of the router's z loss.")
+      .Changes(Effect::kTraining)
       .Default(0.0)
       .Between(0, 1000)
       .Needs(routes)
       .KnownAs("moe_z_loss_coeff router_z_loss_coef");
   Add("model.moe.capacity_factor", moe.capacity_factor,
       "The most that an expert takes of a sequence, in even shares.")
+      .Changes(Effect::kTraining)
       .IfUnset("dropless")
       .Positive(kMaxExperts)
       .Needs(routes)

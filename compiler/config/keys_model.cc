@@ -45,6 +45,7 @@ void KeyTable::DeclareShape() {
       .Between(1, 1 << 24)
       .KnownAs("vocab_size vocabulary");
   Add("model.seq_length", model.seq_length, "Tokens in one sample.")
+      .Changes(Effect::kTraining)
       .Required()
       .Between(1, kMaxLength)
       .KnownAs("seq_len sequence_length max_seq_len context_length block_size n_ctx");
@@ -57,6 +58,7 @@ void KeyTable::DeclareBlock() {
       .Default("rmsnorm")
       .KnownAs("normalization norm_type");
   Add("model.norm_epsilon", model.norm_epsilon, "Added to the variance in each normalisation.")
+      .Changes(Effect::kAdaptable)
       .Default(1e-5)
       .Positive(1)
       .KnownAs("layernorm_epsilon layer_norm_epsilon rms_norm_eps norm_eps");
@@ -80,14 +82,17 @@ void KeyTable::DeclareBlock() {
       .KnownAs("tie_word_embeddings untie_embeddings_and_output_weights");
   Add("model.hidden_dropout", model.hidden_dropout,
       "Dropout on the embedding and on each sub-layer's output.")
+      .Changes(Effect::kTraining)
       .Default(0.0)
       .BelowOne()
       .KnownAs("dropout resid_pdrop embd_pdrop");
   Add("model.attention_dropout", model.attention_dropout, "Dropout on the attention weights.")
+      .Changes(Effect::kTraining)
       .Default(0.0)
       .BelowOne()
       .KnownAs("attn_pdrop");
   Add("model.init_std", model.init_std, "Standard deviation of the initial weights.")
+      .Changes(Effect::kTraining)
       .Default(0.02)
       .Positive(10)
       .KnownAs("init_method_std initializer_range");
@@ -113,34 +118,40 @@ void KeyTable::DeclarePositions() {
       .Needs(learned)
       .KnownAs("max_position_embeddings n_positions");
   Add("model.rope_base", model.rope_base, "Base of the rotary frequencies.")
+      .Changes(Effect::kAdaptable)
       .Default(10000.0)
       .Between(1, 1e12)
       .Needs(rope)
       .KnownAs("rotary_base rope_theta");
   Add("model.rope_fraction", model.rope_fraction, "The share of each head's columns that is rotated.")
+      .Changes(Effect::kAdaptable)
       .Default(1.0)
       .Positive(1)
       .Needs(rope)
       .KnownAs("rotary_percent partial_rotary_factor rotary_pct");
   Add("model.rope_scaling.factor", scaling.factor,
       "How far the low frequencies are stretched. Llama 3.1 has 8.")
+      .Changes(Effect::kAdaptable)
       .Default(1.0)
       .Between(1, 1e6)
       .Needs(rope)
       .KnownAs("rope_scaling_factor use_rope_scaling");
   Add("model.rope_scaling.low_frequency_factor", scaling.low_frequency_factor,
       "Wavelengths above `original_length` divided by this are fully stretched.")
+      .Changes(Effect::kAdaptable)
       .Default(1.0)
       .Positive(1e6)
       .Needs(scaled)
       .KnownAs("low_freq_factor");
   Add("model.rope_scaling.high_frequency_factor", scaling.high_frequency_factor,
       "Wavelengths below `original_length` divided by this are left alone.")
+      .Changes(Effect::kAdaptable)
       .Default(4.0)
       .Positive(1e6)
       .Needs(scaled)
       .KnownAs("high_freq_factor");
   Add("model.rope_scaling.original_length", scaling.original_length, "The sequence length before stretching.")
+      .Changes(Effect::kAdaptable)
       .Default(8192)
       .Between(1, kMaxLength)
       .Needs(scaled)

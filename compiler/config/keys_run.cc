@@ -51,6 +51,7 @@ void KeyTable::DeclareBatches() {
       .Between(1, 1e18)
       .KnownAs("train_tokens");
   Add("train.micro_batch", train.micro_batch, "Samples that a replica runs at a time.")
+      .Changes(Effect::kNone)
       .Default(1)
       .Between(1, 1 << 16)
       .KnownAs("micro_batch_size per_device_train_batch_size mbs");
@@ -90,10 +91,12 @@ void KeyTable::DeclareTraining() {
       .KnownAs("dtype torch_dtype mixed_precision bf16 fp16");
   Add("train.keep_fp8_weights", train.keep_fp8_weights,
       "Cast the weights once a step, for 2 more bytes each, and not in every micro-batch.")
+      .Changes(Effect::kNone)
       .Default(true)
       .Needs({"fp8", {"train.precision"}, [&train] { return train.precision == Precision::kFp8; }});
   Add("train.recompute", train.recompute,
       "What the backward pass computes again. `auto` is as little as fits.")
+      .Changes(Effect::kNone)
       .OneOf("none|false|off selective full auto")
       .Default("none")
       .KnownAs(
@@ -103,16 +106,19 @@ void KeyTable::DeclareTraining() {
       .Default(1234)
       .Between(0, UINT32_MAX);
   Add("train.deterministic", train.deterministic, "Repeat a run bit for bit, at some cost in speed.")
+      .Changes(Effect::kNone)
       .Default(false)
       .KnownAs("deterministic_mode");
   Add("train.eval_steps", train.eval_steps,
       "Global batches in each validation, and in the final test. 0 turns both off.")
+      .Changes(Effect::kNone)
       .DefaultFrom({"data.paths"}, "`100`, or `0` on synthetic tokens",
                    [&data] { return data.paths.empty() ? 0 : 100; })
       .Between(0, 1e6)
       .Needs(held_out, 0)
       .KnownAs("eval_iters");
   Add("train.eval_interval", train.eval_interval, "Steps from one validation to the next.")
+      .Changes(Effect::kNone)
       .Default(1000)
       .Between(1, kMaxSteps)
       .Needs(validates)
@@ -273,6 +279,7 @@ void KeyTable::DeclareData() {
                          {"data.paths", "train.eval_steps"},
                          [this, real] { return real.holds() || spec_.train.eval_steps > 0; }};
   Add("data.paths", data.paths, "Each dataset's `.bin` and `.idx` files, without the extension.")
+      .Changes(Effect::kNone)
       .IfUnset("synthetic tokens")
       .KnownAs("data_path train_data_path dataset datasets");
   Add("data.weights", data.weights, "Each dataset's share of the samples.")
@@ -280,6 +287,7 @@ void KeyTable::DeclareData() {
       .Positive(1e18)
       .Needs(real, std::vector<double>{});
   Add("data.split", data.split, "The shares of each dataset for training, validation and the test.")
+      .Changes(Effect::kNone)
       .Default(std::vector<double>{969, 30, 1})
       .Between(0, 1e18)
       .Needs(splits);
@@ -288,6 +296,11 @@ void KeyTable::DeclareData() {
       .Default("single")
       .Needs(real)
       .KnownAs("dataloader_type");
+  Add("data.cache_dir", data.cache_dir, "Where the tables of the sample order are kept. Runs may share it.")
+      .Changes(Effect::kNone)
+      .IfUnset("in `checkpoint.dir`")
+      .Needs(real)
+      .KnownAs("data_cache_path path_to_cache cache");
 
   DocumentSpec& documents = data.documents;
   const Condition bounded{
@@ -326,11 +339,23 @@ void KeyTable::DeclareCheckpoints() {
       .Between(1, kMaxSteps)
       .Needs(saves)
       .KnownAs("save_interval save_steps every");
-  Add("checkpoint.keep", checkpoint.keep, "How many of the newest checkpoints stay. 0 keeps all.")
+  Add("checkpoint.minutes", checkpoint.minutes,
+      "The longest time between saves. Only the newest such save stays. 0 turns them off.")
+      .Default(30.0)
+      .Between(0, 1e6)
+      .Needs(saves)
+      .KnownAs("save_minutes train_time_interval");
+  Add("checkpoint.keep", checkpoint.keep,
+      "How many of the newest checkpoints stay, without counting timed ones. 0 keeps all.")
       .Default(3)
       .Between(0, 1e6)
       .Needs(saves)
       .KnownAs("save_total_limit keep_last");
+  Add("checkpoint.keep_every", checkpoint.keep_every, "Steps between the checkpoints that stay for good.")
+      .IfUnset("none")
+      .Between(1, kMaxSteps)
+      .Needs(saves)
+      .KnownAs("save_retain_interval keep_period");
   Add("checkpoint.margin_seconds", checkpoint.margin_seconds,
       "Time to spare between the last save and the end of the job.")
       .Default(60.0)
@@ -341,6 +366,10 @@ void KeyTable::DeclareCheckpoints() {
       "Where the first weights come from: a checkpoint, another run's folder or a Hugging Face folder.")
       .IfUnset("random weights")
       .KnownAs("finetune pretrained_checkpoint pretrained model_name_or_path");
+  Add("checkpoint.branch_from", checkpoint.branch_from,
+      "A run's folder or one checkpoint, whose weights, optimizer and position this run continues. It comes "
+      "before `init_from`.")
+      .KnownAs("resume_from resume_from_checkpoint fork_from ckpt_step");
 }
 
 void KeyTable::DeclareLog() {

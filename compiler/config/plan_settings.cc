@@ -40,7 +40,19 @@ pb::LearningRate::Decay DecayOf(const OptimizerSpec& optimizer) {
   return pb::LearningRate::CONSTANT;
 }
 
+// At most one of them is above 0.
+pb::Duration DurationOf(int64_t steps, int64_t samples, int64_t tokens = 0) {
+  pb::Duration duration;
+  if (steps == 0 && samples + tokens > 0)
+    duration.set_unit(samples > 0 ? pb::Duration::SAMPLES : pb::Duration::TOKENS);
+  duration.set_count(steps + samples + tokens);
+  return duration;
+}
+
+pb::Duration LengthOf(const TrainSpec& train) { return DurationOf(train.steps, train.samples, train.tokens); }
+
 void FillTraining(const Spec& spec, pb::Training& training) {
+  *training.mutable_length() = LengthOf(spec.train);
   for (const BatchPhase& phase : BatchPhases(spec, RunSteps(spec))) {
     pb::BatchPhase& added = *training.add_phases();
     added.set_steps(phase.steps);
@@ -64,6 +76,16 @@ void FillLossScale(const LossScaleSpec& spec, pb::LossScale& scale) {
   scale.set_hysteresis(fixed ? 0 : spec.hysteresis);
 }
 
+void FillDurations(const Spec& spec, pb::LearningRate& rate) {
+  const OptimizerSpec& given = spec.optimizer;
+  const pb::Duration own = DurationOf(given.decay_steps, given.decay_samples);
+  *rate.mutable_length() = own.count() > 0 ? own : LengthOf(spec.train);
+  *rate.mutable_warmup() = DurationOf(given.warmup_steps, given.warmup_samples);
+  rate.set_warmup_fraction(given.warmup_fraction);
+  if (given.schedule == RateSchedule::kWarmupStableDecay)
+    *rate.mutable_final_decay() = DurationOf(given.wsd_decay_steps, given.wsd_decay_samples);
+}
+
 void FillOptimizer(const Spec& spec, pb::Optimizer& optimizer) {
   const RateLandmarks marks = FindRateLandmarks(spec);
   pb::LearningRate& rate = *optimizer.mutable_rate();
@@ -74,6 +96,7 @@ void FillOptimizer(const Spec& spec, pb::Optimizer& optimizer) {
   rate.set_decay_start(marks.decay_start);
   rate.set_decay_end(marks.decay_end);
   rate.set_decay(DecayOf(spec.optimizer));
+  FillDurations(spec, rate);
   optimizer.set_beta1(spec.optimizer.beta1);
   optimizer.set_beta2(spec.optimizer.beta2);
   optimizer.set_epsilon(spec.optimizer.epsilon);
@@ -89,6 +112,7 @@ void FillData(const Spec& spec, pb::Data& data) {
   for (const double weight : spec.data.weights) data.add_weights(weight);
   for (const double share : spec.data.split) data.add_split(share);
   data.set_seed(spec.train.seed);
+  if (!spec.data.paths.empty()) data.set_cache_dir(spec.data.cache_dir);
   data.set_cyclic(spec.data.order == SampleOrder::kCyclic && !spec.data.paths.empty());
   if (spec.data.documents.Matter()) data.set_end_token(spec.data.documents.end_token);
 
@@ -102,12 +126,14 @@ void FillData(const Spec& spec, pb::Data& data) {
 
 void FillCheckpointing(const Spec& spec, pb::Checkpointing& checkpointing) {
   checkpointing.set_init_from(spec.checkpoint.init_from);
+  checkpointing.set_branch_from(spec.checkpoint.branch_from);
   if (spec.checkpoint.dir.empty()) return;
   checkpointing.set_dir(spec.checkpoint.dir);
   checkpointing.set_interval(spec.checkpoint.interval);
   checkpointing.set_keep(spec.checkpoint.keep);
   checkpointing.set_margin_seconds(spec.checkpoint.margin_seconds);
-  checkpointing.set_length_in_steps(spec.train.steps > 0);
+  checkpointing.set_minutes(spec.checkpoint.minutes);
+  checkpointing.set_keep_every(spec.checkpoint.keep_every);
 }
 
 void FillCapture(const Spec& spec, pb::Plan& plan) {

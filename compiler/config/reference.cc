@@ -23,6 +23,8 @@ std::string Values(const Key& key) {
 std::string Row(const KeyTable& table, const Key& key) {
   std::string meaning = key.help;
   if (key.condition) meaning += fmt::format(" Needs {}.", key.condition->description);
+  if (key.effect == Effect::kModel) meaning += " Fixed by stored weights.";
+  if (key.effect == Effect::kAdaptable) meaning += " Fixed within a run.";
   KeyList rivals = table.Rivals(key);
   for (std::string& rival : rivals) rival = std::string(LeafOf(rival));
   if (!rivals.empty()) meaning += fmt::format(" Not with {}.", Alternatives(rivals, "`"));

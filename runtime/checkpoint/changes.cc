@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 
 #include "schema/error.h"
 
@@ -11,18 +12,19 @@ namespace {
 
 using nlohmann::json;
 
-// Keys of [model] that steer the training, and leave the meaning of the weights alone. The shapes
-// settle the number of experts, however it is given.
-constexpr std::array<std::string_view, 9> kFreeKeys = {
-    "model.seq_length", "model.hidden_dropout",      "model.attention_dropout",
-    "model.init_std",   "model.moe.router_init",     "model.moe.balance_loss",
-    "model.moe.z_loss", "model.moe.capacity_factor", "model.moe.experts_per_rank"};
 constexpr size_t kMostDifferences = 8;
+// By Start.
+constexpr std::array kWaysForward = {
+    "Undo that change, or give the new model its own `checkpoint.dir`",
+    "Give the branch its parent's [model]",
+    "Make [model] match it; `mckpt import` writes that table for a Hugging Face folder"};
 
 // Null where that side lacks the key.
 struct Change {
   json before;
   json after;
+  json implied;
+  std::optional<pb::ConfigKey::Effect> effect;  // None if the key is newer than the plan.
 };
 using Changes = std::map<std::string, Change>;
 
@@ -35,21 +37,23 @@ void Collect(const json& value, const std::string& key, json Change::* side, Cha
     Collect(inner, key.empty() ? name : key + "." + name, side, changes);
 }
 
-// With what releases from before these keys did. For `rope_fraction`, no shape would tell.
-json WithImpliedKeys(json config) {
-  if (config.contains("/model/rope_base"_json_pointer)) config["model"].emplace("rope_fraction", 1.0);
-  if (config.contains("/data/paths"_json_pointer)) config["data"].emplace("order", "single");
-  return config;
-}
-
-// A switch that one release lacks is off there.
-bool IsOff(const json& value) { return value.is_null() || (value.is_boolean() && !value.get<bool>()); }
-
-Changes Compare(const json& before, const json& after, const std::string& table) {
+Changes Compare(const json& stored, const pb::Plan& plan) {
   Changes changes;
-  Collect(before, table, &Change::before, changes);
-  Collect(after, table, &Change::after, changes);
-  std::erase_if(changes, [](const auto& entry) { return entry.second.before == entry.second.after; });
+  Collect(stored, "", &Change::before, changes);
+  Collect(ConfigOf(plan), "", &Change::after, changes);
+  for (const pb::ConfigKey& key : plan.keys()) {
+    const auto found = changes.find(key.name());
+    if (found == changes.end()) continue;
+    found->second.implied = json::parse(key.default_json(), nullptr, /*allow_exceptions=*/false);
+    found->second.effect = key.effect();
+  }
+  std::erase_if(changes, [](const auto& entry) {
+    const Change& change = entry.second;
+    // A switch that a release lacks is off there.
+    const json implied = change.effect ? change.implied : json(false);
+    return (change.before.is_null() ? implied : change.before) ==
+           (change.after.is_null() ? implied : change.after);
+  });
   return changes;
 }
 
@@ -95,13 +99,11 @@ json ConfigOf(const pb::Plan& plan) {
   return config;
 }
 
-std::vector<std::string> DescribeChanges(const json& before, const json& after) {
+std::vector<std::string> DescribeChanges(const json& stored, const pb::Plan& plan,
+                                         pb::ConfigKey::Effect least) {
   std::vector<std::string> lines;
-  for (const auto& [key, change] : Compare(WithImpliedKeys(before), WithImpliedKeys(after), "")) {
-    // A config holds every table that its release knows.
-    const std::string table = key.substr(0, key.find('.'));
-    if (!before.contains(table) || !after.contains(table)) continue;
-    if (!IsOff(change.before) || !IsOff(change.after)) lines.push_back(Describe(key, change));
+  for (const auto& [key, change] : Compare(stored, plan)) {
+    if (change.effect.value_or(pb::ConfigKey::NONE) >= least) lines.push_back(Describe(key, change));
   }
   return lines;
 }
@@ -110,12 +112,13 @@ std::vector<std::string> RequireSameModel(const pb::Plan& plan, const WeightSour
                                           const std::filesystem::path& path, Start start) {
   std::vector<std::string> allowed;
   std::vector<std::string> differences;
-  const json stored = WithImpliedKeys({{"model", source.model()}});
-  const json planned = WithImpliedKeys(ConfigOf(plan));
-  for (const auto& [key, change] : Compare(stored.at("model"), planned.at("model"), "model")) {
-    // A key that one side lacks follows from another key, or is newer than the stored weights.
-    if (change.before.is_null() || change.after.is_null() || std::ranges::count(kFreeKeys, key) > 0) continue;
-    if (start == Start::kFineTune && (key.starts_with("model.rope_") || key == "model.norm_epsilon")) {
+  for (const auto& [key, change] : Compare({{"model", source.model()}}, plan)) {
+    if (!key.starts_with("model.") || (change.effect && change.effect < pb::ConfigKey::ADAPTABLE)) continue;
+    if (!change.effect) {
+      differences.push_back(
+          fmt::format("`{}` is {} there, and the release that compiled the plan has no such key", key,
+                      Show(change.before)));
+    } else if (start != Start::kResume && change.effect == pb::ConfigKey::ADAPTABLE) {
       allowed.push_back(Describe(key, change));
     } else {
       differences.push_back(
@@ -129,9 +132,7 @@ std::vector<std::string> RequireSameModel(const pb::Plan& plan, const WeightSour
     differences.resize(kMostDifferences);
   }
   throw Error("{} holds a different model: {}. {}", path.string(), fmt::join(differences, "; "),
-              start == Start::kResume
-                  ? "Undo that change, or give the new model its own `checkpoint.dir`"
-                  : "Make [model] match it; `mckpt import` writes that table for a Hugging Face folder");
+              kWaysForward.at(static_cast<size_t>(start)));
 }
 
 }  // namespace mplan

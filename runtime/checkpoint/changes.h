@@ -14,14 +14,15 @@ namespace mplan {
 Shapes ShapesOf(const pb::Plan& plan);
 nlohmann::json ConfigOf(const pb::Plan& plan);
 
-// A line for each key that differs, such as "train.steps: 1000 -> 2000", but not for one that is only
-// newer than a side's release.
-std::vector<std::string> DescribeChanges(const nlohmann::json& before, const nlohmann::json& after);
+// A line for each key that has at least that effect and differs from a stored config's, such as
+// "train.steps: 1000 -> 2000". A key that a side lacks counts as its default.
+std::vector<std::string> DescribeChanges(const nlohmann::json& stored, const pb::Plan& plan,
+                                         pb::ConfigKey::Effect least = pb::ConfigKey::NONE);
 
-enum class Start : uint8_t { kResume, kFineTune };
+enum class Start : uint8_t { kResume, kBranch, kFineTune };
 
-// Throws, with the differences, unless the weights at `path` are the plan's model's. Fine-tuning may
-// also change how positions are rotated and the norms' epsilon, which are returned as lines.
+// Throws, with the differences, unless the weights at `path` are the plan's model's. A branch or a fine-tune
+// may also change the keys that are ADAPTABLE, which are returned as lines.
 std::vector<std::string> RequireSameModel(const pb::Plan& plan, const WeightSource& source,
                                           const std::filesystem::path& path, Start start);
 

@@ -103,18 +103,16 @@ fs::path SetAside(const fs::path& checkpoint) {
   return aside;
 }
 
-void Prune(const fs::path& folder, int64_t keep) {
-  const std::vector<FolderEntry> entries = ListFolder(folder);
-  for (const FolderEntry& entry : entries) {
+void RemoveUnfinished(const fs::path& folder) {
+  for (const FolderEntry& entry : ListFolder(folder)) {
     if (entry.state == State::kUnfinished) Remove(entry.path);
   }
-  int64_t published = 0;
-  for (const FolderEntry& entry : entries) {
-    if (entry.state != State::kPublished || keep == 0 || ++published <= keep) continue;
-    const fs::path doomed = UnfinishedPath(folder, entry.step, "removal");
-    Rename(entry.path, doomed);
-    Remove(doomed);
-  }
+}
+
+void RemoveCheckpoint(const fs::path& folder, int64_t step) {
+  const fs::path doomed = UnfinishedPath(folder, step, "removal");
+  Rename(PublishedPath(folder, step), doomed);
+  Remove(doomed);
 }
 
 void RefuseRenamedNewest(const fs::path& folder) {

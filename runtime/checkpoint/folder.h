@@ -28,8 +28,8 @@ std::filesystem::path UnfinishedPath(const std::filesystem::path& folder, int64_
 
 // Returns its new name. Nothing ever removes it.
 std::filesystem::path SetAside(const std::filesystem::path& checkpoint);
-// Leaves the newest `keep` published checkpoints, or all if that is 0, and nothing unfinished.
-void Prune(const std::filesystem::path& folder, int64_t keep);
+void RemoveUnfinished(const std::filesystem::path& folder);
+void RemoveCheckpoint(const std::filesystem::path& folder, int64_t step);
 
 // Throws if a user has renamed a checkpoint that is newer than all published ones.
 void RefuseRenamedNewest(const std::filesystem::path& folder);

@@ -1,10 +1,9 @@
 #include "runtime/checkpoint/manifest.h"
 
 #include <charconv>
-#include <limits>
 
 #include "runtime/checkpoint/safetensors.h"
-#include "schema/json_integer.h"
+#include "runtime/checkpoint/version_1.h"
 #include "schema/json_nesting.h"
 #include "schema/units.h"
 
@@ -29,60 +28,18 @@ std::string FirstLine(std::string_view rest) {
   return fmt::format("{{\"checksum\": \"{}\",\n", Checksum(rest));
 }
 
-json ToJson(const Position& position) {
-  json object = {{"step", position.step},
-                 {"consumed_samples", position.consumed_samples},
-                 {"planned_samples", position.planned_samples},
-                 {"validation_samples", position.validation_samples},
-                 {"owes_validation", position.owes_validation},
-                 {"updates", position.updates},
-                 {"trained_samples", position.trained_samples},
-                 {"last_sample", position.last_sample}};
-  if (!position.fp8_levels.empty()) object["fp8_levels"] = position.fp8_levels;
-  if (const auto& scale = position.loss_scale) {
-    object["loss_scale"] = {{"scale", scale->scale},
-                            {"clean_streak", scale->clean_streak},
-                            {"overflow_credit", scale->overflow_credit}};
-  }
-  return object;
+json ToJson(const Retention& retention) {
+  return {{"timed", retention.timed},
+          {"permanent", retention.permanent},
+          {"loss", retention.loss},
+          {"lowest_loss", retention.lowest_loss}};
 }
 
-// Its message is the middle of a Damage's.
-struct Malformed : Error {
-  using Error::Error;
-};
-
-// At most 2^60, so that sums of counts cannot overflow.
-template <typename Count = int64_t, typename Key>
-Count CountAt(const json& parent, const Key& key) {
-  constexpr int64_t kMost = std::min<int64_t>(std::numeric_limits<Count>::max(), int64_t{1} << 60);
-  const json& value = parent.at(key);
-  if (!IsCount(value, kMost)) throw Malformed("{} is no count", value.is_number() ? value.dump() : "a value");
-  return value.get<Count>();
-}
-
-// Overflows in a row take it below zero.
-int32_t ToCredit(const json& value) {
-  if (value.is_number_integer() && value > INT32_MIN && value <= INT32_MAX) return value;
-  throw Malformed("its `overflow_credit` is out of range");
-}
-
-Position ToPosition(const json& object) {
-  Position position{.step = CountAt(object, "step"),
-                    .consumed_samples = CountAt(object, "consumed_samples"),
-                    .planned_samples = CountAt(object, "planned_samples"),
-                    .validation_samples = CountAt(object, "validation_samples"),
-                    .owes_validation = object.at("owes_validation"),
-                    .updates = CountAt(object, "updates"),
-                    .trained_samples = CountAt(object, "trained_samples"),
-                    .fp8_levels = object.value("fp8_levels", std::vector<float>{}),
-                    .last_sample = object.at("last_sample")};
-  if (const auto scale = object.find("loss_scale"); scale != object.end()) {
-    position.loss_scale = {.scale = scale->at("scale"),
-                           .clean_streak = CountAt<int32_t>(*scale, "clean_streak"),
-                           .overflow_credit = ToCredit(scale->at("overflow_credit"))};
-  }
-  return position;
+Retention ToRetention(const json& object) {
+  return {.timed = object.at("timed"),
+          .permanent = object.at("permanent"),
+          .loss = object.value("loss", 0.0),
+          .lowest_loss = object.value("lowest_loss", 0.0)};
 }
 
 // One line for each shard and parameter: the library's indentation would give every number its own.
@@ -106,6 +63,7 @@ std::string Encode(const Manifest& manifest) {
   for (const auto& [key, value] : std::initializer_list<std::pair<std::string_view, json>>{
            {"version", kCheckpointVersion},
            {"position", ToJson(manifest.position)},
+           {"retention", ToJson(manifest.retention)},
            {"config", manifest.config},
            {"has_optimizer", manifest.has_optimizer},
            {"weight_type", FloatTypeName(manifest.weight_type)},
@@ -121,23 +79,28 @@ std::string Encode(const Manifest& manifest) {
 
 Manifest Decode(const json& object) {
   Manifest manifest{.position = ToPosition(object.at("position")),
+                    .retention = ToRetention(object.at("retention")),
                     .config = object.at("config"),
                     .has_optimizer = object.at("has_optimizer"),
                     .weight_type = FloatType(object.at("weight_type").get<std::string>()).value_or(pb::F32),
                     .origin = object.at("origin"),
                     .write_seconds = object.at("write_seconds")};
   std::ignore = manifest.config.at("model");
+  if (const auto order = object.find("first_order"); order != object.end())
+    manifest.first_order = {.requested = ToCount(order->at("requested")),
+                            .last_sample = order->at("last_sample")};
   if (object.contains("tokenizer")) manifest.tokenizer = object.at("tokenizer").get<TokenizerRecord>();
   for (const json& shard : object.at("shards"))
     manifest.shards.push_back(
-        {.bytes = CountAt(shard, "bytes"), .header_checksum = shard.at("header_checksum")});
+        {.bytes = ToCount(shard.at("bytes")), .header_checksum = shard.at("header_checksum")});
   for (const json& parameter : object.at("parameters")) {
     const std::string name = parameter.at("name");
-    manifest.shapes[name] = {.rows = CountAt(parameter, "rows"), .cols = CountAt(parameter, "cols")};
+    manifest.shapes[name] = {.rows = ToCount(parameter.at("rows")), .cols = ToCount(parameter.at("cols"))};
     std::vector<Manifest::Part>& parts = manifest.parts[name];
     for (const json& part : parameter.at("parts")) {
-      parts.push_back({.shard = CountAt<int>(part, 0),
-                       .box = {CountAt(part, 1), CountAt(part, 2), CountAt(part, 3), CountAt(part, 4)}});
+      parts.push_back(
+          {.shard = static_cast<int>(ToCount(part.at(0), INT32_MAX)),
+           .box = {ToCount(part.at(1)), ToCount(part.at(2)), ToCount(part.at(3)), ToCount(part.at(4))}});
     }
   }
   return manifest;
@@ -187,11 +150,13 @@ Manifest ReadManifest(const std::filesystem::path& checkpoint) {
   if (!text.starts_with(FirstLine(std::string_view(text).substr(text.find('\n') + 1))))
     throw Damage(path, "it does not match its checksum");
   try {
-    const json object = json::parse(text);
-    if (const int64_t version = CountAt(object, "version"); version > kCheckpointVersion) {
+    json object = json::parse(text);
+    const int64_t version = ToCount(object.at("version"));
+    if (version > kCheckpointVersion) {
       throw Error("{} has format version {}, and this release reads up to {}; use the release that wrote it",
                   checkpoint.string(), version, kCheckpointVersion);
     }
+    if (version == 1) UpgradeVersion1(object);
     Manifest manifest = Decode(object);
     CheckParts(manifest, path);
     return manifest;

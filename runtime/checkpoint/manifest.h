@@ -10,13 +10,14 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/checkpoint/position.h"
 #include "runtime/checkpoint/weight_source.h"
 #include "schema/plan.pb.h"
 
 namespace mplan {
 
 // Raised whenever an older reader would misread a checkpoint.
-inline constexpr int kCheckpointVersion = 1;
+inline constexpr int kCheckpointVersion = 2;
 inline constexpr std::string_view kManifestName = "manifest.json";
 
 // What is stored of each parameter: the master weights, and AdamW's two moments.
@@ -28,25 +29,12 @@ std::string StoredName(Role role, const std::string& parameter, const Box& box);
 // "rank-00003.safetensors"
 std::string ShardName(int index);
 
-struct LossScaleState {
-  double scale = 1;
-  int32_t clean_streak = 0;
-  int32_t overflow_credit = 0;
-};
-
-// How far a run has come. With the tensors, it is all that a resume needs: the learning rate, the
-// sample order and the dropout masks are functions of it.
-struct Position {
-  int64_t step = 0;
-  int64_t consumed_samples = 0;
-  int64_t planned_samples = 0;  // In the plan's steps so far. It differs if earlier plans had other batches.
-  int64_t validation_samples = 0;
-  bool owes_validation = false;  // It was saved before this step's had ended.
-  int64_t updates = 0;           // Steps that no overflow skipped, and their samples.
-  int64_t trained_samples = 0;
-  std::optional<LossScaleState> loss_scale;
-  std::vector<float> fp8_levels;
-  std::string last_sample;  // A checksum of its tokens, which shows whether the order is still the same.
+// What pruning goes by.
+struct Retention {
+  bool timed = false;      // Only `checkpoint.minutes` called for it.
+  bool permanent = false;  // It is the run's last, or one of `checkpoint.keep_every`.
+  double loss = 0;         // Of its step. 0: unknown.
+  double lowest_loss = 0;  // Of all saves in its leg so far.
 };
 
 struct Manifest {
@@ -59,7 +47,15 @@ struct Manifest {
     Box box;
   };
 
+  // What format 1 has in place of the position's history.
+  struct FirstOrder {
+    int64_t requested = 0;
+    std::string last_sample;  // A checksum of its tokens.
+  };
+
   Position position;
+  std::optional<FirstOrder> first_order;
+  Retention retention;
   nlohmann::json config;            // Resolved. An imported model has only its [model] table.
   bool has_optimizer = false;       // Without, only Role::kWeights is stored.
   pb::DType weight_type = pb::F32;  // The narrowest that loses nothing. A shard may be wider.

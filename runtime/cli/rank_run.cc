@@ -31,7 +31,7 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
   progress_.Enter({.activity = "opening its device"});
   chosen_ = ChooseDevice(rank, seat_, options_.device);
   progress_.Enter({.activity = "opening the datasets"});
-  datasets_ = OpenDatasets(plan);
+  const Corpus& corpus = corpus_.emplace(plan);
   if (seat_.rank == 0) reporter_ = OpenReporters(plan, options_.metrics);
   if (team != nullptr) Connect(*team);
   Store* const meeting = team != nullptr ? &team->store() : nullptr;
@@ -45,7 +45,7 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
                             .device = *chosen_.device,
                             .collectives = collectives_.get(),
                             .executor = *executor_,
-                            .datasets = datasets_,
+                            .corpus = corpus,
                             .agreement = team != nullptr ? team->agreement() : alone_,
                             .progress = progress_,
                             .reporter = reporter_.get(),
@@ -97,7 +97,7 @@ int RankRun::RunCalibration(Team* team) {
 }
 
 void RankRun::Connect(Team& team) {
-  team.Agree({.data_fingerprint = fmt::format("{:016x}", datasets_.fingerprint),
+  team.Agree({.data_fingerprint = fmt::format("{:016x}", corpus_ ? corpus_->Fingerprint() : 0),
               .gpu_uuid = chosen_.gpu_uuid,
               .shares_gpu = options_.device.share_gpu});
   if (seat_.rank == 0 && chosen_.is_gpu() && !options_.device.share_gpu) WarnOfHiddenGpus(seat_);

@@ -35,7 +35,7 @@ class RankRun {
   std::unique_ptr<FolderLock> lock_;
   std::optional<Rank> rank_;
   ChosenDevice chosen_;
-  Datasets datasets_;
+  std::optional<Corpus> corpus_;
   std::unique_ptr<Reporter> reporter_;
   std::unique_ptr<Collectives> collectives_;
   std::optional<CaptureRun> capture_;

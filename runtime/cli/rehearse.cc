@@ -79,7 +79,7 @@ void Rehearse(const RunOptions& options) {
                 WorldSize(plan) - 1);
   }
   const Rank rank(plan, *options.rehearse);
-  const Datasets datasets = OpenDatasets(plan);
+  const Corpus corpus(plan);
   Stopwatch watch(plan, options.metrics);
   const ChosenDevice chosen = ChooseDevice(rank, {.local_rank = 0}, options.device);
   fmt::print("{} on {}: rehearsing rank {} ({}) of {}, on synthetic tokens\n", plan.name(),
@@ -100,7 +100,7 @@ void Rehearse(const RunOptions& options) {
          .device = *chosen.device,
          .collectives = peers.get(),
          .executor = executor,
-         .datasets = datasets,
+         .corpus = corpus,
          .agreement = alone,
          .progress = progress,
          .reporter = &watch,

@@ -35,7 +35,6 @@ void PrintSummary(const Resources& run) {
              steps == 1 ? "step" : "steps", PrecisionName(plan), FormatBytes(static_cast<int64_t>(arena)));
   if (WorldSize(plan) > 1)
     fmt::print("{}, {} to a node\n", DescribeLayout(plan), plan.placement().gpus_per_node());
-  for (const std::string& line : run.datasets.summary) fmt::print("{}\n", line);
   PrintSlowPaths(run.executor);
   if (const pb::Checkpointing& saves = plan.checkpointing(); saves.dir().empty()) {
     fmt::print("nothing is saved, because `checkpoint.dir` is not set\n");

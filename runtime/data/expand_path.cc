@@ -62,4 +62,13 @@ std::filesystem::path ExpandPath(std::string_view path) {
   return expanded;
 }
 
+std::filesystem::path UserCacheFolder(std::string_view name) {
+  for (const auto& [variable, below] : {std::pair("MPLAN_CACHE", ""), std::pair("XDG_CACHE_HOME", "mplan"),
+                                        std::pair("HOME", ".cache/mplan")}) {
+    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
+      return std::filesystem::path(value) / below / name;
+  }
+  return {};
+}
+
 }  // namespace mplan

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <utility>
 #include <vector>
 
 #include "schema/error.h"
@@ -12,6 +13,21 @@ namespace mplan {
 namespace {
 
 constexpr std::string_view kRemake = "copy the pair again, or tokenize the text again";
+
+// Each run may cost a seek on a network file system.
+constexpr int64_t kRuns = 16;
+constexpr int64_t kRunTokens = 16384;
+constexpr int64_t kRunSequences = 4096;
+
+std::vector<Range> SpreadRuns(int64_t size, int64_t length) {
+  if (size <= kRuns * length) return {{0, size}};
+  std::vector<Range> runs;
+  for (int64_t run = 0; run < kRuns; ++run) {
+    const int64_t begin = (size - length) * run / (kRuns - 1);
+    runs.push_back({begin, begin + length});
+  }
+  return runs;
+}
 
 // A file that cannot be examined counts as present, so that opening it reports the true cause.
 bool Missing(const std::string& path) {
@@ -88,7 +104,7 @@ IndexHeader ReadHeader(const MappedFile& idx) {
 
 }  // namespace
 
-IndexedDataset::IndexedDataset(const std::string& path)
+IndexedDataset::IndexedDataset(const std::string& path, Check check)
     : prefix_(FindPrefix(path)),
       idx_(prefix_ + ".idx"),
       bin_(prefix_ + ".bin"),
@@ -96,10 +112,23 @@ IndexedDataset::IndexedDataset(const std::string& path)
       token_bytes_(TokenBytes(header_.token_type)),
       lengths_(idx_.bytes().data() + sizeof(IndexHeader)),
       offsets_(lengths_ + sizeof(int32_t) * header_.sequences) {
-  CheckLayout();
+  check == Check::kWholeIndex ? CheckLayout() : CheckSizes();
+  fingerprint_ = Fingerprint();
+}
+
+void IndexedDataset::CheckSizes() const {
+  const int64_t last = sequences() - 1;
+  const int64_t end = last < 0 ? 0 : (Start(last) + Length(last)) * token_bytes_;
+  if (std::cmp_not_equal(end, bin_.bytes().size())) CheckLayout();
 }
 
 void IndexedDataset::CheckLayout() const {
+  const std::scoped_lock lock(mutex_);
+  if (!is_checked_) CheckSequences();
+  is_checked_ = true;
+}
+
+void IndexedDataset::CheckSequences() const {
   int64_t end = 0;
   for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
     const auto offset = Load<int64_t>(offsets_, sequence);
@@ -117,10 +146,38 @@ void IndexedDataset::CheckLayout() const {
 }
 
 int64_t IndexedDataset::Start(int64_t sequence) const {
-  return sequence == sequences() ? tokens() : Load<int64_t>(offsets_, sequence) / token_bytes_;
+  if (sequence == sequences()) return tokens();
+  const int64_t start = Load<int64_t>(offsets_, sequence) / token_bytes_;
+  CheckPlace(start, 0);
+  return start;
+}
+
+void IndexedDataset::CheckPlace(int64_t position, size_t count) const {
+  if (position >= 0 && position <= tokens() - static_cast<int64_t>(count)) return;
+  CheckSequences();
+  throw Error("{} points outside {}; {}", idx_.path(), bin_.path(), kRemake);
+}
+
+void IndexedDataset::RequireUnchanged() const {
+  using Change = MappedFile::Change;
+  for (const MappedFile* file : {&bin_, &idx_}) {
+    const Change change = file->Look();
+    if (change == Change::kNone || (change == Change::kTouched && Fingerprint() == fingerprint_)) {
+      file->RequireReadable();
+      continue;
+    }
+    throw Error(
+        "{} {} while the run was reading it; put the dataset back as it was, and the run resumes from its "
+        "last checkpoint",
+        file->path(),
+        change == Change::kRemoved   ? "was moved or removed"
+        : change == Change::kResized ? "changed its size"
+                                     : "was written to");
+  }
 }
 
 void IndexedDataset::Read(int64_t position, std::span<int32_t> tokens, int64_t vocab) const {
+  CheckPlace(position, tokens.size());
   VisitTokenType(token_type(), [&]<typename Stored>(Stored) {
     const char* stored = bin_.bytes().data();
     int64_t at = position;
@@ -134,6 +191,7 @@ void IndexedDataset::Read(int64_t position, std::span<int32_t> tokens, int64_t v
 }
 
 void IndexedDataset::ReadUnchecked(int64_t position, std::span<int64_t> tokens) const {
+  CheckPlace(position, tokens.size());
   VisitTokenType(token_type(), [&]<typename Stored>(Stored) {
     const char* stored = bin_.bytes().data();
     int64_t at = position;
@@ -154,17 +212,30 @@ void IndexedDataset::RefuseToken(int64_t position, int64_t vocab) const {
       bin_.path(), id, position, vocab);
 }
 
-uint64_t IndexedDataset::Fingerprint(int64_t vocab) const {
-  // Each run may cost a seek on a network file system.
-  constexpr int64_t kRuns = 16;
-  constexpr int64_t kRunTokens = 1024;
-  uint64_t hash = Hash({lengths_, offsets_});
-  std::vector<int32_t> run(std::min(kRunTokens, tokens()));
-  for (int64_t i = 0; i < kRuns; ++i) {
-    Read((tokens() - std::ssize(run)) * i / (kRuns - 1), run, vocab);
-    hash = Hash({reinterpret_cast<const char*>(run.data()), std::span(run).size_bytes()}, hash);
+// An offset is the sum of all lengths before it, so the runs of the index also speak for what lies between.
+std::string IndexedDataset::Fingerprint() const {
+  uint64_t hash = Hash(fmt::format("{} {}", sequences(), tokens()));
+  const auto add = [&hash](const std::vector<int64_t>& values) {
+    hash = Hash({reinterpret_cast<const char*>(values.data()), std::span(values).size_bytes()}, hash);
+  };
+  for (const Range run : SpreadRuns(sequences(), kRunSequences)) {
+    std::vector<int64_t> starts;
+    for (int64_t sequence = run.begin; sequence < run.end; ++sequence) starts.push_back(Start(sequence));
+    add(starts);
   }
-  return hash;
+  for (const Range run : SpreadRuns(tokens(), kRunTokens)) {
+    std::vector<int64_t> ids(run.size());
+    ReadUnchecked(run.begin, ids);
+    add(ids);
+  }
+  return fmt::format("{:016x}", hash);
+}
+
+void IndexedDataset::CheckVocabulary(int64_t vocab) const {
+  for (const Range run : SpreadRuns(tokens(), kRunTokens)) {
+    std::vector<int32_t> ids(run.size());
+    Read(run.begin, ids, vocab);
+  }
 }
 
 }  // namespace mplan

@@ -2,27 +2,28 @@
 
 #include <cstdint>
 #include <cstring>
+#include <mutex>
 #include <span>
 #include <string>
 
 #include "runtime/data/index_format.h"
 #include "runtime/data/mapped_file.h"
+#include "runtime/data/range.h"
 
 namespace mplan {
-
-// The half-open interval [begin, end).
-struct Range {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - begin; }
-};
 
 // A memory-mapped .bin/.idx pair. A position counts tokens from the start of the .bin.
 class IndexedDataset {
  public:
+  // Checking a whole index means reading it, which takes minutes for a large corpus.
+  enum class Check : uint8_t { kWholeIndex, kSizes };
+
   // Takes the pair's common prefix or either file's path. Throws unless the two are whole and agree.
-  explicit IndexedDataset(const std::string& path);
+  explicit IndexedDataset(const std::string& path, Check check = Check::kWholeIndex);
+  // What Check::kSizes leaves out.
+  void CheckLayout() const;
+  // Throws, naming the file, if either has changed since it was opened.
+  void RequireUnchanged() const;
 
   const std::string& prefix() const { return prefix_; }
   TokenType token_type() const { return header_.token_type; }
@@ -39,8 +40,11 @@ class IndexedDataset {
   void Read(int64_t position, std::span<int32_t> tokens, int64_t vocab) const;
   void ReadUnchecked(int64_t position, std::span<int64_t> tokens) const;
 
-  // Covers the sizes, every sequence's length and a sample of the tokens, which it checks as Read does.
-  uint64_t Fingerprint(int64_t vocab) const;
+  // Of the sizes and of runs spread evenly through both files, which cover a small pair whole. Checkpoints
+  // store it, so it must never change.
+  const std::string& fingerprint() const { return fingerprint_; }
+  // Checks the tokens of those runs, as Read does.
+  void CheckVocabulary(int64_t vocab) const;
 
  private:
   // The index's arrays are not aligned.
@@ -51,7 +55,10 @@ class IndexedDataset {
     return value;
   }
 
-  void CheckLayout() const;
+  void CheckSizes() const;
+  void CheckSequences() const;
+  void CheckPlace(int64_t position, size_t count) const;
+  std::string Fingerprint() const;
   [[noreturn]] void RefuseToken(int64_t position, int64_t vocab) const;
 
   std::string prefix_;
@@ -61,6 +68,9 @@ class IndexedDataset {
   int64_t token_bytes_;
   const char* lengths_;
   const char* offsets_;
+  std::string fingerprint_;
+  mutable std::mutex mutex_;
+  mutable bool is_checked_ = false;
 };
 
 }  // namespace mplan

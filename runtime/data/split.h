@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/data/indexed_dataset.h"
+#include "runtime/data/range.h"
 
 namespace mplan {
 

@@ -59,8 +59,7 @@ std::string FileName() {
 
 class EventFile final : public Reporter {
  public:
-  EventFile(const std::filesystem::path& folder, int64_t seq_length)
-      : sink_(folder / FileName()), seq_length_(seq_length) {
+  explicit EventFile(const std::filesystem::path& folder) : sink_(folder / FileName()) {
     WriteEvent(0, kEventFileVersion, "brain.Event:2");
   }
 
@@ -72,7 +71,7 @@ class EventFile final : public Reporter {
     }
     AddScalar(summary, "train/lr", record.lr);
     AddScalar(summary, "train/batch", static_cast<double>(record.batch));
-    AddScalar(summary, "train/consumed_tokens", static_cast<double>(record.consumed_samples * seq_length_));
+    AddScalar(summary, "train/consumed_tokens", static_cast<double>(record.consumed_tokens));
     if (record.loss_scale) AddScalar(summary, "train/loss_scale", *record.loss_scale);
     if (record.routing) AddRouting(summary, *record.routing, record.skipped);
     AddScalar(summary, "system/tokens_per_s", record.tokens_per_s);
@@ -100,13 +99,12 @@ class EventFile final : public Reporter {
   }
 
   Sink sink_;
-  int64_t seq_length_;
 };
 
 }  // namespace
 
-std::unique_ptr<Reporter> OpenEventFile(const pb::Plan& plan, const std::filesystem::path& folder) {
-  return std::make_unique<EventFile>(folder, plan.training().seq_length());
+std::unique_ptr<Reporter> OpenEventFile(const std::filesystem::path& folder) {
+  return std::make_unique<EventFile>(folder);
 }
 
 }  // namespace mplan

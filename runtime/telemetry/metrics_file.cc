@@ -23,7 +23,6 @@ class MetricsFile final : public Reporter {
  public:
   MetricsFile(const std::filesystem::path& path, const pb::Plan& plan)
       : sink_(path),
-        seq_length_(plan.training().seq_length()),
         steps_(TotalSteps(plan.training())),
         interval_(static_cast<int64_t>(plan.logging().interval())) {
     // Half a line from a killed run must not spoil this run's first record.
@@ -40,7 +39,7 @@ class MetricsFile final : public Reporter {
     object["step_seconds"] = record.step_seconds;
     object["batch"] = record.batch;
     object["consumed_samples"] = record.consumed_samples;
-    object["consumed_tokens"] = record.consumed_samples * seq_length_;
+    object["consumed_tokens"] = record.consumed_tokens;
     object["skipped"] = record.skipped;
     if (record.loss_scale) object["loss_scale"] = *record.loss_scale;
     if (record.mfu) object["mfu"] = *record.mfu;
@@ -90,7 +89,6 @@ class MetricsFile final : public Reporter {
   }
 
   Sink sink_;
-  int64_t seq_length_;
   int64_t steps_;
   int64_t interval_;
   bool first_ = true;

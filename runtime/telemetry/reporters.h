@@ -18,6 +18,6 @@ std::unique_ptr<Reporter> OpenLogLines(const pb::Plan& plan, int descriptor);
 std::unique_ptr<Reporter> OpenMetricsFile(const pb::Plan& plan, const std::filesystem::path& path);
 
 // Starts a new TensorBoard event file in the folder.
-std::unique_ptr<Reporter> OpenEventFile(const pb::Plan& plan, const std::filesystem::path& folder);
+std::unique_ptr<Reporter> OpenEventFile(const std::filesystem::path& folder);
 
 }  // namespace mplan

@@ -54,7 +54,7 @@ std::unique_ptr<Reporter> OpenReporters(const pb::Plan& plan,
                                     : OpenLogLines(plan, STDOUT_FILENO));
   if (metrics) all->Add(OpenMetricsFile(plan, *metrics));
   if (const std::string& folder = plan.logging().tensorboard_dir(); !folder.empty()) {
-    all->Add(OpenEventFile(plan, ExpandPath(folder)));
+    all->Add(OpenEventFile(ExpandPath(folder)));
   }
   return all;
 }

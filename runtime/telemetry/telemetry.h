@@ -30,7 +30,8 @@ struct StepRecord {
   std::optional<double> loss_scale;  // In fp16: the scale that the next step will use.
   bool skipped = false;
   int64_t batch = 0;
-  int64_t consumed_samples = 0;  // This step's included.
+  int64_t consumed_samples = 0;  // This step's included, as are its tokens.
+  int64_t consumed_tokens = 0;
   double step_seconds = 0;
   double tokens_per_s = 0;               // Of the whole run.
   std::optional<double> mfu;             // A fraction; unknown on the CPU.

@@ -2,7 +2,7 @@
 
 #include "runtime/checkpoint/lock.h"
 #include "runtime/comm/collectives.h"
-#include "runtime/data/datasets.h"
+#include "runtime/data/corpus.h"
 #include "runtime/device/device.h"
 #include "runtime/exec/executor.h"
 #include "runtime/launch/agreement.h"
@@ -20,7 +20,7 @@ struct Resources {
   Device& device;
   Collectives* collectives = nullptr;  // Null if the plan has one rank.
   const Executor& executor;
-  const Datasets& datasets;
+  const Corpus& corpus;
   Agreement& agreement;
   Progress& progress;
   Reporter* reporter = nullptr;      // Null on the ranks that do not report.

@@ -7,7 +7,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/hugging_face/model_folder.h"
 #include "runtime/data/expand_path.h"
-#include "runtime/train/course.h"
+#include "runtime/train/identity.h"
 #include "runtime/train/model_state.h"
 #include "schema/units.h"
 
@@ -47,17 +47,19 @@ void RequireRunFolder(const fs::path& folder) {
       folder.string(), IsCheckpoint(folder) ? "checkpoint" : "Hugging Face model");
 }
 
-// Otherwise the run would resume the one that it was to fine-tune, and prune its checkpoints.
-void RequireApart(const fs::path& folder, const fs::path& start) {
+// Otherwise the run would resume the one that it was to start from, and prune its checkpoints.
+void RequireApart(const fs::path& folder, const std::string& given, std::string_view key) {
+  const fs::path start = ExpandPath(given);
   if (start.empty()) return;
   std::error_code ignored;
   if (!equivalent(folder, start, ignored) &&
       !(IsCheckpoint(start) && equivalent(folder, start / "..", ignored)))
     return;
   throw Error(
-      "`checkpoint.init_from` points into `checkpoint.dir`, {}; to fine-tune, give the new run a folder of "
-      "its own, and to resume, leave `init_from` out",
-      folder.string());
+      "`checkpoint.{0}` points into `checkpoint.dir`, {1}; to start a new run from there, give it a folder "
+      "of "
+      "its own, and to resume, leave `{0}` out",
+      key, folder.string());
 }
 
 class Starter {
@@ -78,9 +80,10 @@ class Starter {
       }
 
       std::optional<Checkpoint> checkpoint;
+      Beginning beginning;
       std::string damage;
       try {
-        Load(checkpoint.emplace(folder / name), /*after_damage=*/tried > 0);
+        beginning = Load(checkpoint.emplace(folder / name), Start::kResume, /*after_damage=*/tried > 0);
       } catch (const Damage& error) {
         damage = error.what();
       }
@@ -92,19 +95,26 @@ class Starter {
       for (size_t i = 0; Leads() && i < tried; ++i)
         fmt::print(stderr, "mrun: warning: the damaged checkpoint is kept as {}\n",
                    SetAside(candidates[i]).string());
-      const Manifest& manifest = checkpoint->manifest();
-      if (Leads()) Announce(*checkpoint);
-      return Beginning{
-          .position = Adapt(manifest.position),
-          .origin = manifest.has_optimizer ? manifest.origin : absolute(checkpoint->path()).string(),
-          .write_seconds = manifest.has_optimizer ? manifest.write_seconds : 0};
+      if (Leads()) Announce("resuming", *checkpoint, beginning);
+      return beginning;
     }
+  }
+
+  Beginning Branch() const {
+    Checkpoint parent(Agree(Leads() ? FindParent(plan_).string() : ""));
+    Beginning beginning = Load(parent, Start::kBranch, /*after_damage=*/false);
+    Agree("");
+    if (Leads()) Announce("branching", parent, beginning);
+    return beginning;
   }
 
   Beginning FineTune() const {
     const std::string path = Agree(Leads() ? FindFirstWeights(plan_).string() : "");
     const std::unique_ptr<WeightSource> source = OpenWeights(path);
     const std::vector<std::string> changes = RequireSameModel(plan_, *source, path, Start::kFineTune);
+    Beginning beginning = BeginAfresh(run_.corpus);
+    beginning.origin = path;
+    beginning.tokenizer = RequireSameTokenizer(run_.corpus, *source, path);
     loader_.Load(Role::kWeights, [&](const std::string& parameter, const Box& box, std::span<float> out) {
       ShowProgress();
       source->Read(parameter, box, out);
@@ -115,7 +125,7 @@ class Starter {
       for (const std::string& change : changes)
         fmt::print(stderr, "mrun: warning: these weights were trained with another {}\n", change);
     }
-    return {.origin = path};
+    return beginning;
   }
 
  private:
@@ -123,8 +133,8 @@ class Starter {
   std::string Agree(const std::string& word) const { return run_.agreement.FirstWord(Topic::kStart, word); }
   void ShowProgress() const { run_.progress.Enter({.activity = "reading the weights to start from"}); }
 
-  void Load(Checkpoint& checkpoint, bool after_damage) const {
-    RequireSameModel(plan_, checkpoint, checkpoint.path(), Start::kResume);
+  Beginning Load(Checkpoint& checkpoint, Start start, bool after_damage) const {
+    Beginning beginning = BeginFrom(run_.corpus, checkpoint, start);
     const bool has_optimizer = checkpoint.manifest().has_optimizer;
     for (const Role role : kRoles) {
       const bool is_stored = has_optimizer || role == Role::kWeights;
@@ -139,40 +149,20 @@ class Starter {
         }
       });
     }
+    return beginning;
   }
 
-  // The plan's learning rate is laid out over its own batches.
-  Position Adapt(Position position) const {
-    const pb::Training& training = plan_.training();
-    if (plan_.checkpointing().length_in_steps() &&
-        position.planned_samples != SamplesThrough(training, position.step))
-      position.trained_samples = SamplesThrough(training, position.updates);
-    return position;
-  }
-
-  void Announce(const Checkpoint& checkpoint) const {
+  void Announce(std::string_view verb, const Checkpoint& checkpoint, const Beginning& beginning) const {
     const Manifest& manifest = checkpoint.manifest();
-    const Position& position = manifest.position;
-    run_.reporter->Say(fmt::format("resuming from {}, after step {} and {} samples",
-                                   checkpoint.path().string(), position.step,
-                                   FormatCount(position.consumed_samples)));
+    const Position& position = beginning.position;
+    run_.reporter->Say(fmt::format(
+        "{} from {}, after step {}, {} samples and {} tokens", verb, checkpoint.path().string(),
+        position.step, FormatCount(position.consumed_samples), FormatCount(position.consumed_tokens)));
     if (!manifest.has_optimizer) return;
-    for (const std::string& change : DescribeChanges(manifest.config, ConfigOf(plan_)))
+    for (const std::string& change : DescribeChanges(manifest.config, plan_))
       run_.reporter->Say("  changed " + change);
-    const nlohmann::json::json_pointer start("/checkpoint/init_from");
-    if (const std::string& wanted = plan_.checkpointing().init_from();
-        !wanted.empty() && wanted != manifest.config.value(start, ""))
-      fmt::print(stderr,
-                 "mrun: warning: the new `checkpoint.init_from` has no effect, since `checkpoint.dir` holds "
-                 "a run\n");
-    if (position.consumed_samples <= run_.datasets.train->size() &&
-        position.last_sample != SampleChecksum(run_, position.consumed_samples)) {
-      fmt::print(
-          stderr,
-          "mrun: warning: the samples or their order are not those of the checkpoint, so some text may be "
-          "repeated or missed; the order follows the data, the seed, `model.seq_length` and the number "
-          "of epochs\n");
-    }
+    if (const Leg& leg = position.history.back(); leg.consumed == 0 && !leg.sources.empty())
+      run_.reporter->Say("from here the samples have a new order, with each dataset's unread text first");
   }
 
   const Resources& run_;
@@ -192,12 +182,16 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
   };
   if (!folder.empty()) {
     RefuseRenamedNewest(folder);
-    RequireApart(folder, ExpandPath(settings.init_from()));
+    RequireApart(folder, settings.branch_from(), "branch_from");
+    if (settings.branch_from().empty()) RequireApart(folder, settings.init_from(), "init_from");
   }
   if (!holds(FolderEntry::State::kPublished)) {
     if (holds(FolderEntry::State::kDamaged)) RefuseFreshStart(folder);
     if (!folder.empty()) RequireRunFolder(folder);
-    if (!settings.init_from().empty()) {
+    if (!settings.branch_from().empty()) {
+      const Checkpoint parent(FindParent(plan));
+      RequireSameModel(plan, parent, parent.path(), Start::kBranch);
+    } else if (!settings.init_from().empty()) {
       const fs::path path = FindFirstWeights(plan);
       RequireSameModel(plan, *OpenWeights(path), path, Start::kFineTune);
     }
@@ -206,24 +200,20 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
   CreateFolders(folder);
   SyncFolder(absolute(folder) / "..");
   auto lock = std::make_unique<FolderLock>(folder, host, job);
-  Prune(folder, /*keep=*/0);
+  RemoveUnfinished(folder);
   return lock;
 }
 
 Beginning LoadBeginning(const Resources& run) {
   const pb::Checkpointing& settings = run.rank.plan().checkpointing();
-  if (settings.dir().empty() && settings.init_from().empty()) return {};
+  if (settings.dir().empty() && settings.branch_from().empty() && settings.init_from().empty())
+    return BeginAfresh(run.corpus);
   const Starter starter(run);
   if (!settings.dir().empty()) {
     if (std::optional<Beginning> resumed = starter.Resume(ExpandPath(settings.dir()))) return *resumed;
   }
-  return settings.init_from().empty() ? Beginning{} : starter.FineTune();
-}
-
-std::string SampleChecksum(const Resources& run, int64_t consumed_samples) {
-  std::vector<int32_t> tokens(run.rank.plan().training().seq_length() + 1);
-  if (consumed_samples > 0) run.datasets.train->Read(consumed_samples - 1, tokens);
-  return Checksum(std::as_bytes(std::span(tokens)));
+  if (!settings.branch_from().empty()) return starter.Branch();
+  return settings.init_from().empty() ? BeginAfresh(run.corpus) : starter.FineTune();
 }
 
 }  // namespace mplan

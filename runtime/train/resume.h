@@ -1,11 +1,11 @@
-// Where a run starts: at its folder's newest whole checkpoint, or else with the weights of
-// `checkpoint.init_from`, or else with random ones.
+// Where a run starts: at its folder's newest whole checkpoint, or else at that of `checkpoint.branch_from`,
+// or else with the weights of `checkpoint.init_from`, or else with random ones.
 #pragma once
 
 #include <memory>
 #include <string>
 
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/train/continuation.h"
 #include "runtime/train/resources.h"
 
 namespace mplan {
@@ -15,16 +15,7 @@ namespace mplan {
 std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string& host,
                                          const std::string& job);
 
-struct Beginning {
-  Position position;
-  std::string origin;
-  double write_seconds = 0;  // Of the checkpoint that it resumes.
-};
-
 // All ranks call it, after the set-up block.
 Beginning LoadBeginning(const Resources& run);
-
-// What Position::last_sample holds.
-std::string SampleChecksum(const Resources& run, int64_t consumed_samples);
 
 }  // namespace mplan

@@ -8,6 +8,7 @@
 #include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/data/expand_path.h"
+#include "runtime/train/disk_room.h"
 #include "schema/segments.h"
 
 namespace mplan {
@@ -17,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 
 // A full disk may soon have room again, but a run that cannot save only wastes its allocation.
 constexpr int kMostFailures = 3;
+// In the folder from a save that fails until one succeeds.
+constexpr std::string_view kFailureMark = "save-failed";
 
 double SecondsSince(Clock::time_point start) { return Seconds(Clock::now() - start).count(); }
 
@@ -50,15 +53,25 @@ Saver::Saver(const Resources& run)
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
-void Saver::Save(const Position& position, const std::string& origin) {
+void Saver::Expect(int64_t step, int64_t last_step) {
+  last_step_ = last_step;
+  std::error_code ignored;
+  const bool has_failed = run_.lock != nullptr && exists(folder_ / kFailureMark, ignored);
+  if (run_.lock != nullptr) {
+    const pb::Plan& plan = run_.rank.plan();
+    RequireRoomForRun(plan, folder_, step, last_step,
+                      keeper_.emplace(folder_, plan.checkpointing()).CountPassing());
+  }
+  must_try_first_ = !run_.agreement.FirstWord(Topic::kStart, has_failed ? "failed" : "").empty();
+}
+
+void Saver::Save(Manifest manifest) {
   const Clock::time_point start = Clock::now();
   Collect(/*is_last=*/false);
   snapshot_.EnqueueCopies();
   run_.device.Synchronize();
   shard_written_ = false;
-  pending_ = std::async(std::launch::async, &Saver::Write, this,
-                        Manifest{.position = position, .has_optimizer = true, .origin = origin},
-                        SecondsSince(start));
+  pending_ = std::async(std::launch::async, &Saver::Write, this, std::move(manifest), SecondsSince(start));
 }
 
 // No rank goes on before the end, so a slow disk keeps all waiting here, and none in a collective.
@@ -75,27 +88,42 @@ Saver::Outcome Saver::Write(Manifest manifest, double stall_seconds) {
   shard_written_ = true;
   shard_written_.notify_all();
   failure = run_.agreement.FirstWord(Topic::kSave, failure);
+  std::string shortage;
   if (run_.lock != nullptr) {
     manifest.write_seconds = SecondsSince(start);
     if (failure.empty()) failure = Attempt([&] { Publish(manifest, unfinished); });
-    const std::string untidy = Attempt([&] {
-      run_.lock->Confirm();
-      Prune(folder_, failure.empty() ? run_.rank.plan().checkpointing().keep() : 0);
-    });
-    if (!untidy.empty() && untidy != failure) fmt::print(stderr, "mrun: warning: {}\n", untidy);
+    shortage = Tidy(manifest, failure);
   }
   failure = run_.agreement.FirstWord(Topic::kSave, failure);
+  shortage = run_.agreement.FirstWord(Topic::kSave, shortage);
   return {.record = {.step = step,
                      .path = PublishedPath(folder_, step),
                      .bytes = CheckpointBytes(run_.rank.plan()),
                      .stall_seconds = stall_seconds,
                      .write_seconds = SecondsSince(start)},
-          .failure = failure};
+          .failure = failure,
+          .shortage = shortage};
+}
+
+// Returns why the next save would fail, if it would.
+std::string Saver::Tidy(const Manifest& manifest, const std::string& failure) {
+  const std::string untidy = Attempt([&] {
+    run_.lock->Confirm();
+    RemoveUnfinished(folder_);
+    if (!failure.empty()) return void(Attempt([&] { WriteDurably(folder_ / kFailureMark, ""); }));
+    remove(folder_ / kFailureMark);
+    keeper_.value().Add(manifest);
+    keeper_.value().Prune();
+  });
+  if (!untidy.empty() && untidy != failure) fmt::print(stderr, "mrun: warning: {}\n", untidy);
+  if (manifest.position.step >= last_step_) return "";
+  return Attempt([&] { RequireRoomForOne(run_.rank.plan(), folder_); });
 }
 
 void Saver::Publish(const Manifest& manifest, const std::filesystem::path& unfinished) const {
   const pb::Plan& plan = run_.rank.plan();
   Manifest whole = manifest;
+  whole.has_optimizer = true;
   whole.config = ConfigOf(plan);
   whole.shapes = ShapesOf(plan);
   for (const pb::Bucket& bucket : run_.rank.program().buckets())
@@ -122,16 +150,18 @@ void Saver::Collect(bool is_last) {
   run_.progress.Enter({.activity = "waiting for the rest of a checkpoint"});
   const Outcome outcome = pending_.get();
   run_.progress.Enter({.activity = std::string(kBetweenSteps)});
+  const bool was_test = std::exchange(must_try_first_, false);
   if (outcome.failure.empty()) {
     failures_ = 0;
     write_seconds_ = outcome.record.write_seconds;
     if (run_.reporter != nullptr) run_.reporter->Report(outcome.record);
+    if (!outcome.shortage.empty() && !is_last) throw Error("{}", outcome.shortage);
     return;
   }
   if (run_.lock != nullptr) run_.lock->Confirm();
   const std::string message = fmt::format("step {} was not saved, and earlier checkpoints are untouched: {}",
                                           outcome.record.step, outcome.failure);
-  if (is_last) throw Error("{}", message);
+  if (is_last || was_test || !outcome.shortage.empty()) throw Error("{}", message);
   if (++failures_ == kMostFailures) throw Error("{} saves in a row have failed; {}", kMostFailures, message);
   if (run_.reporter != nullptr) fmt::print(stderr, "mrun: warning: {}\n", message);
 }

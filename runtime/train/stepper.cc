@@ -15,10 +15,14 @@ namespace {
 constexpr std::string_view kAdvice =
     "the model has diverged; a lower `optimizer.lr` or a longer warm-up usually helps";
 
+// The weights do not change while steps are skipped, so if this many batches overflow, all will.
+constexpr int kMostStuckSteps = 20;
+
 // A fixed loss scale is the plan's to set.
-StepState StateAt(const pb::Optimizer& optimizer, const Position& position) {
+StepState StateAt(const pb::Optimizer& optimizer, const Position& position, const Course::Rate& rate) {
   StepState state = InitialStepState(optimizer);
-  state.trained_samples = static_cast<double>(position.trained_samples);
+  state.trained_samples = rate.trained_samples;
+  state.marks = rate.marks;
   state.updates = position.updates;
   if (position.loss_scale && optimizer.loss_scale().window() > 0) {
     state.loss_scale = std::max(position.loss_scale->scale, optimizer.loss_scale().minimum());
@@ -48,9 +52,7 @@ Stepper::Stepper(const Resources& run, bool stops_on_divergence)
       state_(run_.executor[run_.rank.program().state()].As<StepState>()),
       loss_total_(run_.executor[run_.rank.program().loss_total()].As<float>()),
       ignored_total_(run_.executor[run_.rank.program().ignored_total()].As<float>()),
-      router_totals_(run_.executor[run_.rank.program().router_totals()]),
-      feed_(run_.rank, run_.device, *run_.datasets.train,
-            std::ranges::max(training_.phases(), {}, &pb::BatchPhase::samples).samples()) {
+      router_totals_(run_.executor[run_.rank.program().router_totals()]) {
   for (Flight& flight : flights_) {
     flight = {.mailbox = new (run_.device.AllocateHost(sizeof(Mailbox))) Mailbox,
               .end = run_.device.MakeFence()};
@@ -59,12 +61,17 @@ Stepper::Stepper(const Resources& run, bool stops_on_divergence)
   }
 }
 
-void Stepper::StartAt(const Position& position) {
+void Stepper::StartAt(const Position& position, const Course::Rate& rate, const Samples* samples) {
   step_ = finished_ = position.step;
-  consumed_ = position.consumed_samples;
-  feed_.SkipTo(consumed_);
+  position_ = position;
+  if (samples != nullptr) {
+    feed_
+        .emplace(run_.rank, run_.device, *samples,
+                 std::ranges::max(training_.phases(), {}, &pb::BatchPhase::samples).samples())
+        .SkipTo(position.consumed_samples);
+  }
   Flight& flight = FlightOf(step_);
-  flight.mailbox->state = StateAt(plan_.optimizer(), position);
+  flight.mailbox->state = StateAt(plan_.optimizer(), position, rate);
   run_.device.Copy(state_, &flight.mailbox->state, sizeof(StepState));
   RestartClock();
 }
@@ -79,9 +86,10 @@ double Stepper::counted_share() {
 }
 
 void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
+  BatchFeed& feed = feed_.value();
   HostBatch samples;
   try {
-    samples = feed_.Take();
+    samples = feed.Take();
   } catch (const Error&) {
     // Bad data in this step does not lose the record of the last.
     Finish();
@@ -91,7 +99,7 @@ void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
   Flight& flight = FlightOf(++step_);
   flight.mailbox->batch = batch;
   run_.device.Copy(&state_->step_samples, &flight.mailbox->batch, sizeof(int64_t));
-  if (run_.recorder != nullptr) run_.recorder->BeginStep(step_, samples, feed_.samples());
+  if (run_.recorder != nullptr) run_.recorder->BeginStep(step_, samples, feed.samples());
   run_.executor.EnqueueTraining(samples);
   run_.device.Copy(&flight.mailbox->state, state_, sizeof(StepState));
   if (router_totals_) run_.device.Copy(flight.router_totals, router_totals_.data, router_totals_.bytes());
@@ -105,12 +113,39 @@ void Stepper::FinishUpTo(int64_t step) {
   while (finished_ < step) {
     Await(*FlightOf(++finished_).end, run_.collectives);
     const StepRecord record = RecordOf(finished_);
-    consumed_ = record.consumed_samples;
-    step_seconds_ = record.step_seconds;
     if (run_.recorder != nullptr) run_.recorder->EndStep(record);
     if (stops_on_divergence_) RequireFinite(record);
     if (run_.reporter != nullptr) run_.reporter->Report(record);
+    Count(record);
   }
+}
+
+void Stepper::Count(const StepRecord& record) {
+  loss_ = record.loss;
+  step_seconds_ = record.step_seconds;
+  position_.step = record.step;
+  position_.consumed_samples = record.consumed_samples;
+  position_.consumed_tokens = record.consumed_tokens;
+  if (!record.skipped) {
+    ++position_.updates;
+    position_.trained_samples += record.batch;
+    position_.trained_tokens += record.batch * training_.seq_length();
+  }
+  if (!plan_.optimizer().has_loss_scale()) return position_.loss_scale.reset();
+
+  const pb::LossScale& rule = plan_.optimizer().loss_scale();
+  const StepState& now = state();
+  const bool is_stuck = record.skipped && (rule.window() == 0 || now.loss_scale <= rule.minimum());
+  const int32_t stuck_steps = is_stuck ? position_.loss_scale.value_or(LossScaleState{}).stuck_steps + 1 : 0;
+  position_.loss_scale = {now.loss_scale, now.clean_streak, now.overflow_credit, stuck_steps};
+  if (stuck_steps < kMostStuckSteps || !stops_on_divergence_) return;
+  throw Error(
+      "the run has stopped learning: up to step {}, the gradient overflowed {} times in a row at a loss "
+      "scale "
+      "of {:g}, which cannot fall; {}, or train in bf16",
+      record.step, stuck_steps, now.loss_scale,
+      rule.window() == 0 ? "lower or remove `optimizer.loss_scale.fixed`"
+                         : "lower `optimizer.loss_scale.minimum`");
 }
 
 StepRecord Stepper::RecordOf(int64_t step) {
@@ -122,7 +157,8 @@ StepRecord Stepper::RecordOf(int64_t step) {
                     .lr = outcome.state.learning_rate,
                     .skipped = outcome.state.skipped != 0,
                     .batch = outcome.batch,
-                    .consumed_samples = consumed_ + outcome.batch,
+                    .consumed_samples = position_.consumed_samples + outcome.batch,
+                    .consumed_tokens = position_.consumed_tokens + outcome.batch * training_.seq_length(),
                     .step_seconds = FlightOf(step).end->SecondsSince(*FlightOf(step - 1).end)};
   record.tokens_per_s = tokens / record.step_seconds;
   if (plan_.optimizer().has_loss_scale()) record.loss_scale = outcome.state.loss_scale;

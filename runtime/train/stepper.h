@@ -3,11 +3,13 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/position.h"
 #include "runtime/kernels/step_state.h"
 #include "runtime/train/batch_feed.h"
+#include "runtime/train/course.h"
 #include "runtime/train/resources.h"
 
 namespace mplan {
@@ -18,10 +20,10 @@ class Stepper {
  public:
   Stepper(const Resources& run, bool stops_on_divergence);
 
-  // After the set-up block.
-  void StartAt(const Position& position);
+  // After the set-up block. `samples` is null if no step is left.
+  void StartAt(const Position& position, const Course::Rate& rate, const Samples* samples);
   // Starts to read the next step's batch.
-  void Prefetch(int64_t batch) { feed_.Prefetch(batch); }
+  void Prefetch(int64_t batch) { feed_.value().Prefetch(batch); }
   // `next_batch` is 0 if no step follows.
   void Enqueue(int64_t batch, int64_t next_batch);
   // Finishes every enqueued step but the last, and that one too if it is done already.
@@ -36,8 +38,9 @@ class Stepper {
   int64_t step() const { return step_; }  // The last that was enqueued.
   // Of the last that was finished.
   const StepState& state() { return FlightOf(finished_).mailbox->state; }
-  double counted_share();  // Of its tokens: those that have a loss.
-  int64_t consumed_samples() const { return consumed_; }
+  double counted_share();                                 // Of its tokens: those that have a loss.
+  const Position& position() const { return position_; }  // Only its counts and loss scale move on.
+  double loss() const { return loss_; }
   double step_seconds() const { return step_seconds_; }
 
  private:
@@ -60,6 +63,7 @@ class Stepper {
   void FetchLoss(Mailbox& mailbox) const;
   void FinishUpTo(int64_t step);
   StepRecord RecordOf(int64_t step);
+  void Count(const StepRecord& record);
 
   const Resources& run_;
   const bool stops_on_divergence_;
@@ -70,12 +74,13 @@ class Stepper {
   float* ignored_total_;  // Null unless the loss is masked.
   View router_totals_;
 
-  BatchFeed feed_;
+  std::optional<BatchFeed> feed_;
   // Two steps are in flight, and the older is timed from the end of a third.
   std::array<Flight, 3> flights_;
   int64_t step_ = 0;
   int64_t finished_ = 0;
-  int64_t consumed_ = 0;
+  Position position_;
+  double loss_ = 0;
   double step_seconds_ = 0;
 };
 

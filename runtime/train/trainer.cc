@@ -1,21 +1,27 @@
 #include "runtime/train/trainer.h"
 
 #include <algorithm>
+#include <chrono>
 #include <csignal>
 
+#include "runtime/data/datasets.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/train/course.h"
 #include "runtime/train/deadline.h"
 #include "runtime/train/fp8_levels.h"
 #include "runtime/train/resume.h"
+#include "runtime/train/save_timer.h"
 #include "runtime/train/saver.h"
 #include "runtime/train/stepper.h"
 #include "runtime/train/tensor_dump.h"
 #include "schema/error.h"
-#include "schema/units.h"
 
 namespace mplan {
 namespace {
+
+constexpr std::string_view kTrialIsOver =
+    "it is a trial on random tokens; set `data.paths`, or `data.synthetic = true` to train on them to the "
+    "end";
 
 // Decides what comes next: a step, a save, an evaluation or the end.
 class Trainer {
@@ -26,13 +32,7 @@ class Trainer {
         plan_(run_.rank.plan()),
         training_(plan_.training()),
         stepper_(run_, options_.stops_on_divergence),
-        deadline_(plan_) {
-    if (training_.eval_steps() == 0) return;
-    if (run_.datasets.validation)
-      validation_.emplace(run_.rank, run_.device, *run_.datasets.validation, training_.eval_samples());
-    if (run_.datasets.test)
-      test_.emplace(run_.rank, run_.device, *run_.datasets.test, training_.eval_samples());
-  }
+        deadline_(plan_) {}
 
   Ending Run() {
     SetUp();
@@ -41,14 +41,14 @@ class Trainer {
     if (step() < last) stepper_.Prefetch(course_->BatchAt(step() + 1));
     while (true) {
       // Before the validation, which may be long or fail; but a planned stop leaves none to repeat.
-      if (IsSaveDue() && (step() < last || last == course_->last_step())) Save();
+      if (IsSaveDue() && (step() < last || last == course_->last_step())) Save(/*is_timed=*/!IsOnInterval());
       if (owes_validation_) Validate();
       if (objection_ || step() >= last || !MayGoOn()) break;
       TrainStep(last);
     }
     stepper_.Finish();
     Conclude();
-    return objection_ ? Ending::kStoppedEarly : Ending::kFinished;
+    return objection_ && objection_ != kTrialIsOver ? Ending::kStoppedEarly : Ending::kFinished;
   }
 
  private:
@@ -65,8 +65,9 @@ class Trainer {
     run_.progress.Enter({.activity = std::string(kBetweenSteps)});
     const Position& start = beginning_.position;
     course_.emplace(plan_, start);
-    RequireData();
+    OpenData();
     saved_ = start.step;
+    lowest_loss_ = beginning_.lowest_loss;
     owes_validation_ = start.owes_validation && validation_;
     if (validation_) validation_->SkipTo(start.validation_samples);
     deadline_.NoteSave(beginning_.write_seconds);
@@ -75,34 +76,54 @@ class Trainer {
     if (options_.dump_folder && start.step == 0)
       DumpTensors(run_.rank, run_.device, run_.executor, *options_.dump_folder, 0, std::nullopt);
     RestoreFp8Levels(run_, start.fp8_levels);
-    stepper_.StartAt(start);
+    if (saver_ && start.step < course_->last_step()) {
+      saver_->Expect(start.step, course_->last_step());
+      timer_.emplace(run_, start.step);
+    }
+    stepper_.StartAt(start, course_->rate(), datasets_.train.get());
+    started_at_ = std::chrono::steady_clock::now();
     // Until here there was nothing to save, and SIGTERM ended the process at once.
     if (saver_) CatchStopSignals({SIGTERM});
   }
 
-  void RequireData() const {
+  void OpenData() {
     const Position& start = beginning_.position;
-    if (start.step >= course_->last_step() || course_->final_samples() <= run_.datasets.train->size()) return;
-    throw Error(
-        "the checkpoint's {} steps took {} samples, so the run would need {} in all, and the plan orders {}; "
-        "after lowering the batch, give the run's length as `train.samples` or `train.tokens`",
-        start.step, FormatCount(start.consumed_samples), FormatCount(course_->final_samples()),
-        FormatCount(run_.datasets.train->size()));
+    if (start.step < course_->last_step()) history_ = start.history;
+    run_.progress.Enter({.activity = "building the sample order"});
+    datasets_ = OpenDatasets(run_.corpus, history_,
+                             {.index = run_.rank.index(),
+                              .count = WorldSize(plan_),
+                              .may_tidy = run_.lock != nullptr,
+                              .wait_for_all = [this] { run_.agreement.FirstWord(Topic::kStart, ""); },
+                              .say = [this](const std::string& line) { Say(line); }});
+    run_.progress.Enter({.activity = std::string(kBetweenSteps)});
+    for (const std::string& line : datasets_.summary) Say(line);
+    if (training_.eval_steps() == 0) return;
+    if (datasets_.validation)
+      validation_.emplace(run_.rank, run_.device, *datasets_.validation, training_.eval_samples());
+    if (datasets_.test) test_.emplace(run_.rank, run_.device, *datasets_.test, training_.eval_samples());
   }
 
   // All ranks ask before each step and each batch of an evaluation. Every job takes at least one step,
   // so that a run which requeues itself always gets on.
   bool MayGoOn() {
-    if (!saver_ || step() == beginning_.position.step) return true;
+    const double trial_seconds = training_.trial_seconds();
+    if ((!saver_ && trial_seconds == 0) || step() == beginning_.position.step) return true;
+    if (run_.rank.index() == 0 && trial_seconds > 0 &&
+        Seconds(std::chrono::steady_clock::now() - started_at_).count() >= trial_seconds)
+      run_.agreement.ProposeStop(std::string(kTrialIsOver));
     if (run_.rank.index() == 0 && deadline_.IsNear()) run_.agreement.ProposeStop("its job is about to end");
     objection_ = run_.agreement.Objection(++pieces_);
     return !objection_;
   }
 
-  bool IsSaveDue() const {
-    return saver_ && (step() % static_cast<int64_t>(plan_.checkpointing().interval()) == 0 ||
-                      step() == course_->last_step());
+  bool IsPermanent() const {
+    return step() == course_->last_step() || StaysForGood(plan_.checkpointing(), step());
   }
+  bool IsOnInterval() const {
+    return step() % static_cast<int64_t>(plan_.checkpointing().interval()) == 0 || IsPermanent();
+  }
+  bool IsSaveDue() const { return saver_ && (IsOnInterval() || is_time_to_save_); }
 
   void TrainStep(int64_t last) {
     const int64_t next = step() + 1;
@@ -110,8 +131,14 @@ class Trainer {
     stepper_.Enqueue(course_->BatchAt(next), next < last ? course_->BatchAt(next + 1) : 0);
     owes_validation_ = validation_ && (step() % static_cast<int64_t>(training_.eval_interval()) == 0 ||
                                        step() == course_->last_step());
+    if (timer_) {
+      is_time_to_save_ =
+          timer_->IsDue(step(), saver_->is_writing()) || (saver_->must_try_first() && !saver_->is_writing());
+    }
     const bool pauses = owes_validation_ || IsSaveDue() || options_.dump_folder || step() == last;
     pauses ? stepper_.Finish() : stepper_.CatchUp();
+    // Until there is a save to compare with, the first loss stands for the checkpoint that the job began at.
+    if (lowest_loss_ == 0 && beginning_.position.step > 0) lowest_loss_ = stepper_.loss();
     deadline_.NoteStep(stepper_.step_seconds());
     if (options_.dump_folder) {
       DumpTensors(run_.rank, run_.device, run_.executor, *options_.dump_folder, step(),
@@ -134,52 +161,61 @@ class Trainer {
     if (owes_validation_) validation_->SkipTo(position);
   }
 
-  void Save() {
+  void Save(bool is_timed) {
     if (std::exchange(saved_, step()) == step()) return;
-    const StepState& state = stepper_.state();
-    Position position{.step = step(),
-                      .consumed_samples = stepper_.consumed_samples(),
-                      .planned_samples = SamplesThrough(training_, step()),
-                      .validation_samples = validation_ ? validation_->position() : 0,
-                      .owes_validation = owes_validation_,
-                      .updates = state.updates,
-                      .trained_samples = static_cast<int64_t>(state.trained_samples),
-                      .fp8_levels = ReadFp8Levels(run_),
-                      .last_sample = SampleChecksum(run_, stepper_.consumed_samples())};
-    if (plan_.optimizer().has_loss_scale()) {
-      position.loss_scale = {.scale = state.loss_scale,
-                             .clean_streak = state.clean_streak,
-                             .overflow_credit = state.overflow_credit};
-    }
-    saver_->Save(position, beginning_.origin);
+    Position position = stepper_.position();
+    position.stretches = course_->StretchesThrough(step());
+    position.validation_samples = validation_ ? validation_->position() : 0;
+    position.owes_validation = owes_validation_;
+    position.fp8_levels = ReadFp8Levels(run_);
+    // Only rank 0 writes the manifest.
+    if (run_.rank.index() == 0) Advance(history_, *datasets_.train, position.consumed_samples);
+    position.history = history_;
+    const double loss = stepper_.loss();
+    lowest_loss_ = lowest_loss_ == 0 ? loss : std::min(lowest_loss_, loss);
+    saver_->Save({.position = std::move(position),
+                  .retention = {.timed = is_timed,
+                                .permanent = IsPermanent(),
+                                .loss = loss,
+                                .lowest_loss = lowest_loss_},
+                  .origin = beginning_.origin,
+                  .tokenizer = beginning_.tokenizer});
+    timer_->NoteSave();
     stepper_.RestartClock();
   }
 
   void Conclude() {
-    if (saver_) Save();
-    if (test_ && !objection_ && step() == course_->last_step()) Evaluate(*test_, "test");
+    const bool is_finished = !objection_ && step() == course_->last_step();
+    if (saver_) Save(/*is_timed=*/false);
+    if (test_ && is_finished) Evaluate(*test_, "test");
     if (objection_) Say(fmt::format("the run stops after step {}, because {}", step(), *objection_));
-    if (run_.reporter != nullptr && !objection_ && stepper_.state().updates == 0) {
-      fmt::print(stderr,
-                 "mrun: warning: the gradient overflowed in every step, so nothing was learnt; train for "
-                 "longer, or lower `optimizer.loss_scale`\n");
-    }
     if (saver_) saver_->Finish();
+    if (is_finished && stepper_.position().updates == 0 && options_.stops_on_divergence) {
+      throw Error(
+          "the gradient overflowed in every step, so nothing was learnt; train for longer, or lower "
+          "`optimizer.loss_scale`");
+    }
   }
 
   const Resources& run_;
   const TrainOptions& options_;
   const pb::Plan& plan_;
   const pb::Training& training_;
+  Datasets datasets_;  // Before the feeds, whose threads read it.
+  History history_;
   Stepper stepper_;
   std::optional<BatchFeed> validation_;
   std::optional<BatchFeed> test_;
   Deadline deadline_;
   std::optional<Saver> saver_;
+  std::optional<SaveTimer> timer_;
   Beginning beginning_;
+  std::chrono::steady_clock::time_point started_at_;
   std::optional<Course> course_;
   std::optional<std::string> objection_;  // Why the run stops early.
   bool owes_validation_ = false;
+  bool is_time_to_save_ = false;
+  double lowest_loss_ = 0;
   int64_t saved_ = 0;
   int64_t pieces_ = 0;  // Of work that the ranks have agreed to begin.
 };

@@ -146,7 +146,7 @@ def test_saves_that_fail_leave_the_good_ones_whole(tmp_path, saves, finished, st
     assert "warning: step 8 was not saved" in errors
     assert f"error: {cause}" in errors
     assert "safetensors: File too large" in errors
-    assert sorted(os.listdir(saves)) == sorted(os.listdir(finished))
+    assert set(os.listdir(saves)) == {*os.listdir(finished), "save-failed"}
     assert_identical(saves, finished)
 
 

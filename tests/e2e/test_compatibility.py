@@ -16,6 +16,11 @@ RUNS = sorted(path.parent.name for path in STORED.glob("*/run.toml"))
 UPDATES = "MPLAN_UPDATE_EXPECTED" in os.environ
 
 
+@pytest.fixture(autouse=True)
+def _with_the_datasets(monkeypatch):
+    monkeypatch.setenv("STORED", str(STORED))
+
+
 def train(folder, plan, *arguments):
     """Its records, and their numbers that do not depend on the machine."""
     run("mrun", plan, "--local", "--device", "cpu", "--metrics", "metrics.jsonl", *arguments, cwd=folder)
@@ -30,9 +35,17 @@ def train(folder, plan, *arguments):
     return records, numbers
 
 
+def take_first_step(folder):
+    """With other settings, if the run has a `first.toml`."""
+    if (folder / "first.toml").exists():
+        run("mplan", "compile", "first.toml", "-o", "first.pb", cwd=folder)
+        train(folder, "first.pb", "--stop-after", 1)
+
+
 def store(name, folder):
     """Never replaces a run: only the release that first wrote it can speak for that release."""
-    shutil.copy(STORED / name / "run.toml", folder)
+    shutil.copytree(STORED / name, folder, dirs_exist_ok=True)
+    take_first_step(folder)
     run("mplan", "compile", "run.toml", cwd=folder)
     _, numbers = train(folder, "plan.pb")
     (STORED / name / "numbers.json").write_text(json.dumps(numbers, indent=0) + "\n")
@@ -42,7 +55,7 @@ def store(name, folder):
 
 
 @pytest.fixture(params=RUNS)
-def stored(request, tmp_path_factory):
+def stored(request, tmp_path_factory, _with_the_datasets):
     if UPDATES and not (STORED / request.param / "plan.pb").exists():
         store(request.param, tmp_path_factory.mktemp("store"))
     return STORED / request.param
@@ -58,6 +71,8 @@ def expected(stored, after_step=0):
 def test_a_stored_plan_is_proved_and_trains_as_it_did(stored, tmp_path):
     run("mplan", "verify", stored / "plan.pb")
     assert explain(stored / "plan.pb")["parameters"] == explain(stored / "run.toml")["parameters"]
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoints"))
+    take_first_step(tmp_path)
     assert train(tmp_path, stored / "plan.pb")[1] == expected(stored)
 
 
@@ -78,6 +93,31 @@ def test_a_stored_checkpoint_differs_in_no_key_from_its_config(stored, tmp_path)
     assert "  changed " not in output
 
 
+def test_a_checkpoint_of_format_1_finds_its_place_in_its_data(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "blend", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    before = run("mdata", "samples", "plan.pb", "--count", 8).stdout
+
+    def compile_with(*settings):
+        run("mplan", "compile", "run.toml", *(f"--set={each}" for each in settings))
+        return "plan.pb"
+
+    shutil.copy(STORED / "b.idx", "a.idx")
+    shutil.copy(STORED / "b.bin", "a.bin")
+    for paths in ('["a", "${STORED}/b"]', '["${STORED}/a", "a", "a"]'):
+        plan = compile_with(f"data.paths={paths}", "data.weights=[]")
+        assert "belongs to another run" in run("mrun", plan, "--device", "cpu", status=1).stderr
+
+    (tmp_path / "moved").mkdir()
+    for path in STORED.glob("[ab].*"):
+        shutil.copy(path, "moved")
+    monkeypatch.setenv("STORED", "gone")
+    plan = compile_with('data.paths=["moved/a", "moved/b"]', "model.seq_length=4")
+    records, _ = train(tmp_path, plan)
+    assert [record["consumed_tokens"] for record in records if "loss" in record] == list(range(80, 193, 16))
+    assert run("mdata", "samples", plan, "--count", 8).stdout == before
+
+
 def output_facts(folder):
     settings = TINY_LLAMA | {
         "model.moe.experts": 2,
@@ -86,6 +126,8 @@ def output_facts(folder):
         "optimizer.loss_scale.initial": 4,
         "train.eval_steps": 1,
         "checkpoint.dir": "checkpoints",
+        "data.paths": [str(STORED / "b")],
+        "data.split": [2, 1, 1],
     }
     records, _ = train(folder, compile_plan(folder, settings))
     manifest = manifest_of(path_of(folder / "checkpoints"))

@@ -157,18 +157,15 @@ def test_a_run_of_so_many_samples_ends_there_with_any_batch(folder):
     assert "step 12/12" in resumed.output
 
 
-def test_a_smaller_batch_may_not_run_off_the_data(folder):
-    assert "`train.samples`" in mrun(folder, SAVING | {"train.global_batch": 2}, status=1).stderr
-
-
-def test_another_sample_order_is_a_warning(folder):
-    assert mrun(folder, SAVING | {"train.steps": 5}).stderr == ""
-    assert "not those of the checkpoint" in mrun(folder, SAVING | {"train.seed": 7}).stderr
+def test_a_run_of_so_many_steps_ends_there_with_a_smaller_batch(folder):
+    resumed = train_in(folder, SAVING | {"train.global_batch": 2})
+    assert resumed.column("consumed_samples") == [18, 20, 22, 24]
 
 
 def test_a_finished_run_does_nothing(folder):
-    assert "nothing is left to train" in mrun(folder, SAVING | {"train.steps": 4}).stdout
-    assert published(folder / "saves") == [4]
+    mrun(folder, SAVING)
+    assert "nothing is left to train" in mrun(folder, SAVING).stdout
+    assert published(folder / "saves") == [4, 8]
 
 
 def test_the_precision_may_change(folder):

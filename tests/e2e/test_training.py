@@ -207,12 +207,12 @@ def test_exit_statuses(tmp_path):
 
 
 def test_a_run_that_never_updates_says_so(tmp_path):
-    def warnings(scale):
+    def errors(scale, status):
         settings = TINY_LLAMA | {"train.precision": "fp16", "optimizer.loss_scale.fixed": scale}
-        return run("mrun", compile_plan(tmp_path, settings), "--device", "cpu").stderr
+        return run("mrun", compile_plan(tmp_path, settings), "--device", "cpu", status=status).stderr
 
-    assert "overflowed in every step" in warnings(2**40)
-    assert warnings(128) == ""
+    assert "overflowed in every step" in errors(2**40, status=1)
+    assert errors(128, status=0) == ""
 
 
 @pytest.mark.gpu

@@ -29,11 +29,17 @@ struct InspectCommand {
 struct SamplesCommand {
   std::string plan;
   Split split = Split::kTrain;
+  int64_t skip = 0;
   int64_t count = 1;
+};
+
+struct PrepareCommand {
+  std::string plan;
 };
 
 void Run(const TokenizeCommand& command);
 void Run(const InspectCommand& command);
 void Run(const SamplesCommand& command);
+void Run(const PrepareCommand& command);
 
 }  // namespace mplan

@@ -62,7 +62,8 @@ void AddInspect(CLI::App& mdata, InspectCommand& command) {
 }
 
 void AddSamples(CLI::App& mdata, SamplesCommand& command) {
-  CLI::App& app = *mdata.add_subcommand("samples", "Print a plan's first samples, one JSON array a line");
+  CLI::App& app =
+      *mdata.add_subcommand("samples", "Print the samples that a run reads, one JSON array a line");
   app.add_option("PLAN", command.plan, "A plan from `mplan compile`")->required();
   AddChoice(app, "--split", command.split,
             {{"train", Split::kTrain},
@@ -70,8 +71,16 @@ void AddSamples(CLI::App& mdata, SamplesCommand& command) {
              {"valid", Split::kValidation},
              {"test", Split::kTest}},
             "Whose samples (default: train)");
-  app.add_option("--count", command.count, "How many (default: 1)")
-      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+  const CLI::Validator is_count = CLI::Range(int64_t{0}, INT64_MAX / 2).description("");
+  app.add_option("--count", command.count, "How many (default: 1)")->check(is_count);
+  app.add_option("--skip", command.skip, "How many to leave out first (default: 0)")->check(is_count);
+  app.callback([&command] { Run(command); });
+}
+
+void AddPrepare(CLI::App& mdata, PrepareCommand& command) {
+  CLI::App& app =
+      *mdata.add_subcommand("prepare", "Check a plan's data and build its sample order, ahead of the job");
+  app.add_option("PLAN", command.plan, "A plan from `mplan compile`")->required();
   app.callback([&command] { Run(command); });
 }
 
@@ -91,9 +100,11 @@ int Main(int argc, char** argv) {
   TokenizeCommand tokenize;
   InspectCommand inspect;
   SamplesCommand samples;
+  PrepareCommand prepare;
   AddTokenize(app, tokenize);
   AddInspect(app, inspect);
   AddSamples(app, samples);
+  AddPrepare(app, prepare);
   return ParseCommandLine(app, argc, argv, {.libraries = Libraries}).value_or(0);
 }
 

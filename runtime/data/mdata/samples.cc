@@ -1,7 +1,9 @@
+// `mdata samples` and `mdata prepare`.
 #include <fmt/ranges.h>
 
 #include "runtime/data/datasets.h"
 #include "runtime/data/mdata/commands.h"
+#include "runtime/train/continuation.h"
 #include "schema/error.h"
 #include "schema/plan_file.h"
 #include "schema/units.h"
@@ -9,29 +11,51 @@
 namespace mplan {
 
 void Run(const SamplesCommand& command) {
-  pb::Plan plan = LoadPlan(command.plan).plan;
-  // The splits are independent, so the others need not be built.
-  const int chosen = static_cast<int>(command.split);
-  for (int split = 0; split < plan.data().requested_samples_size(); ++split) {
-    if (split != chosen) plan.mutable_data()->set_requested_samples(split, 0);
-  }
-  const Datasets datasets = OpenDatasets(plan);
-  const Samples* samples =
-      std::array{datasets.train.get(), datasets.validation.get(), datasets.test.get()}.at(chosen);
-  if (samples == nullptr) {
+  const pb::Plan plan = LoadPlan(command.plan).plan;
+  const Corpus corpus(plan);
+  const History history =
+      command.split == Split::kTrain ? ForeseeHistory(corpus) : History{corpus.FirstLeg(command.split)};
+  if (history.back().requested == 0) {
     throw Error("{} uses no {} samples: its evaluation is off, or `data.split` gives that split no share",
                 command.plan, SplitName(command.split));
   }
-  if (command.count > samples->size()) {
-    throw Error("the {} split of {} has {} samples; lower `--count {}`", SplitName(command.split),
-                command.plan, FormatCount(samples->size()), command.count);
+  const int64_t end = command.skip + command.count;
+  std::unique_ptr<Samples> last;
+  if (end > SamplesBeforeLastLeg(history)) last = OpenSamples(corpus, history, command.split);
+  if (last && end > last->size()) {
+    throw Error("the {} split of {} has {} samples; lower `--count {}`{}", SplitName(command.split),
+                command.plan, FormatCount(last->size()), command.count,
+                command.skip > 0 ? " or `--skip`" : "");
   }
-  if (plan.data().paths().empty()) fmt::print(stderr, "{}\n", fmt::join(datasets.summary, "\n"));
-  std::vector<int32_t> tokens(size_t{plan.training().seq_length()} + 1);
-  for (int64_t index = 0; index < command.count; ++index) {
-    samples->Read(index, tokens);
-    fmt::print("[{}]\n", fmt::join(tokens, ", "));
+  if (plan.data().paths().empty())
+    fmt::print(stderr, "data: synthetic random tokens, because `data.paths` is not set\n");
+
+  int64_t index = command.skip;
+  for (History legs; index < end;) {
+    legs.push_back(history[legs.size()]);
+    const bool is_last = legs.size() == history.size();
+    const int64_t leg_end = is_last ? end : std::min(end, SamplesBeforeLastLeg(legs) + legs.back().consumed);
+    if (index >= leg_end) continue;
+    if (legs.back().requested == 0)
+      throw Error("the data of the run's first {0} samples is not known; add `--skip {0}`",
+                  legs.back().consumed);
+    const std::unique_ptr<Samples> earlier = is_last ? nullptr : OpenSamples(corpus, legs, command.split);
+    for (std::vector<int32_t> tokens(legs.back().seq_length + 1); index < leg_end; ++index) {
+      (is_last ? last : earlier)->Read(index, tokens);
+      fmt::print("[{}]\n", fmt::join(tokens, ", "));
+    }
   }
+}
+
+void Run(const PrepareCommand& command) {
+  const pb::Plan plan = LoadPlan(command.plan).plan;
+  const Corpus corpus(plan);
+  const auto say = [](const std::string& line) {
+    fmt::print("{}\n", line);
+    std::fflush(stdout);
+  };
+  for (const std::string& line : OpenDatasets(corpus, ForeseeHistory(corpus), {.say = say}).summary)
+    say(line);
 }
 
 }  // namespace mplan

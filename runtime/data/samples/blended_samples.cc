@@ -26,31 +26,50 @@ size_t FurthestBehind(std::span<const double> shares, std::span<const double> ta
 
 }  // namespace
 
-BlendedSamples::BlendedSamples(std::vector<std::unique_ptr<Samples>> components,
-                               std::span<const double> weights, int64_t size)
-    : components_(std::move(components)) {
+Table Blend::Order(std::span<const double> weights, std::span<const int64_t> limits, int64_t size) {
   const std::vector<double> shares = Normalize(weights);
   std::vector<double> taken(shares.size());
-  choices_.reserve(size);
+  std::vector<uint16_t> choices;
+  std::vector<int64_t> tallies;
+  choices.reserve(size);
   for (int64_t index = 0;; ++index) {
-    if (index % kTallyInterval == 0) tallies_.push_back(taken);
+    if (index % kTallyInterval == 0) tallies.insert(tallies.end(), taken.begin(), taken.end());
     const size_t choice = FurthestBehind(shares, taken, index);
-    if (index == size || static_cast<int64_t>(taken[choice]) == components_[choice]->size()) break;
-    choices_.push_back(static_cast<uint16_t>(choice));
+    if (index == size || static_cast<int64_t>(taken[choice]) == limits[choice]) break;
+    choices.push_back(static_cast<uint16_t>(choice));
     ++taken[choice];
   }
+  Table table;
+  table.Add(std::move(choices));
+  table.Add(std::move(tallies));
+  return table;
 }
 
-int64_t BlendedSamples::TakenBefore(int64_t index, size_t component) const {
+Blend::Blend(Table table, size_t components)
+    : table_(std::move(table)),
+      components_(static_cast<int64_t>(components)),
+      choices_(table_.Array<uint16_t>(0)),
+      tallies_(table_.Array<int64_t>(1)) {}
+
+size_t Blend::ComponentOf(int64_t index) const {
+  const uint16_t component = table_.At(choices_, index);
+  if (component >= components_) table_.RefuseDamage();
+  return component;
+}
+
+int64_t Blend::TakenBefore(int64_t index, size_t component) const {
   const int64_t tally = index / kTallyInterval;
-  return static_cast<int64_t>(tallies_[tally][component]) +
+  return table_.At(tallies_, tally * components_ + static_cast<int64_t>(component)) +
          std::count(choices_.begin() + tally * kTallyInterval, choices_.begin() + index, component);
 }
 
 void BlendedSamples::Read(int64_t index, std::span<int32_t> tokens) const {
   CheckSampleIndex(*this, index);
-  const size_t component = choices_[index];
-  components_[component]->Read(TakenBefore(index, component), tokens);
+  const size_t component = blend_.ComponentOf(index);
+  const int64_t place = blend_.TakenBefore(index, component);
+  blend_.table().RequireReadable();
+  if (!components_[component]) blend_.table().RefuseDamage();
+  components_[component]->Read(place, tokens);
 }
 
 }  // namespace mplan

@@ -14,24 +14,32 @@ constexpr uint64_t kMostForOneDraw = UINT32_MAX / 20;
 
 }  // namespace
 
-CyclicSamples::CyclicSamples(std::unique_ptr<Samples> samples) : samples_(std::move(samples)) {
-  if (samples_->size() > UINT32_MAX) {
+Table CyclicSamples::Order(int64_t size) {
+  if (size > UINT32_MAX) {
     throw Error(R"(a split of {} samples is too long to shuffle again; set `data.order` to "single")",
-                FormatCount(samples_->size()));
+                FormatCount(size));
   }
-  order_.resize(samples_->size());
-  std::iota(order_.begin(), order_.end(), 0);
+  std::vector<uint32_t> order(size);
+  std::iota(order.begin(), order.end(), 0);
   std::mt19937 generator(0);  // Megatron's seed, whatever the run's.
-  for (size_t i = 0; i + 1 < order_.size(); ++i) {
+  for (size_t i = 0; i + 1 < order.size(); ++i) {
     uint64_t bits = generator();
-    if (order_.size() >= kMostForOneDraw) bits = bits << 32 | generator();
-    std::swap(order_[i], order_[i + bits % (order_.size() - i)]);
+    if (order.size() >= kMostForOneDraw) bits = bits << 32 | generator();
+    std::swap(order[i], order[i + bits % (order.size() - i)]);
   }
+  Table table;
+  table.Add(std::move(order));
+  return table;
 }
+
+CyclicSamples::CyclicSamples(std::unique_ptr<Samples> samples, Table table)
+    : samples_(std::move(samples)), table_(std::move(table)), order_(table_.Array<uint32_t>(0)) {}
 
 void CyclicSamples::Read(int64_t index, std::span<int32_t> tokens) const {
   CheckSampleIndex(*this, index);
-  samples_->Read(order_[index], tokens);
+  const uint32_t sample = table_.At(order_, index);
+  table_.RequireReadable();
+  samples_->Read(sample, tokens);
 }
 
 }  // namespace mplan

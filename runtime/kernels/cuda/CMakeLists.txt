@@ -21,7 +21,7 @@ mplan_library(mrun_cuda
   SOURCES attention.cc binder.cc cudnn_parts.cc expert_binder.cc fp8_binder.cc gemm.cc head_norm_binder.cc
     own_products.cc sdpa.cc tap_binder.cc tuning_cache.cc twin.cc
   PUBLIC mrun_kernels mrun_cuda_kernels Nvidia::cublasLt
-  PRIVATE mrun_reference Nvidia::cudnn_frontend Torch::cuda)
+  PRIVATE mrun_paths mrun_reference Nvidia::cudnn_frontend Torch::cuda)
 list(JOIN CMAKE_CUDA_ARCHITECTURES ", " architectures)
 target_compile_definitions(mrun_cuda INTERFACE "MPLAN_CUDA_ARCHITECTURES=\"${architectures}\"")
 # The frontend only builds descriptors, and optimising it makes this file far slower to compile.

@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <fstream>
 #include <random>
 #include <utility>
 
+#include "runtime/data/expand_path.h"
 #include "schema/plan_file.h"
 
 namespace mplan::gpu {
@@ -14,19 +14,10 @@ namespace {
 
 constexpr std::streamsize kLongestWinner = 1024;
 
-std::filesystem::path FindFolder() {
-  for (const auto& [variable, below] :
-       {std::pair("MPLAN_CACHE", "tuning"), std::pair("XDG_CACHE_HOME", "mplan/tuning"),
-        std::pair("HOME", ".cache/mplan/tuning")}) {
-    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
-      return std::filesystem::path(value) / below;
-  }
-  return {};
-}
-
 }  // namespace
 
-TuningCache::TuningCache(std::string setting) : setting_(std::move(setting)), folder_(FindFolder()) {}
+TuningCache::TuningCache(std::string setting)
+    : setting_(std::move(setting)), folder_(UserCacheFolder("tuning")) {}
 
 std::filesystem::path TuningCache::PathOf(std::span<const int64_t> contest) const {
   return folder_ / fmt::format("{:016x}", Hash(fmt::format("{} {}", setting_, fmt::join(contest, " "))));

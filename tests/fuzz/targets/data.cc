@@ -18,7 +18,8 @@ void ReadSamples() {
   data.add_split(1);
   data.add_requested_samples(20);
   data.set_end_token(0);
-  const Datasets datasets = OpenDatasets(plan);
+  const Corpus corpus(plan);
+  const Datasets datasets = OpenDatasets(corpus, {corpus.FirstLeg(Split::kTrain)});
   std::array<int32_t, kLength + 1> tokens{};
   for (int64_t sample = 0; sample < datasets.train->size(); ++sample) datasets.train->Read(sample, tokens);
 }

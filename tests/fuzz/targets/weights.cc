@@ -50,9 +50,9 @@ void Consume(const std::string& input) {
   Checkpoint checkpoint(".");
   for (int shard = 0; shard < std::ssize(checkpoint.manifest().shards); ++shard) checkpoint.Verify(shard);
   ReadCorners(checkpoint);
-  static const auto kOther = nlohmann::json::parse(
-      R"({"model": {"rope_base": 1}, "data": {"paths": []}, "train": {"seed": 1}, "optimizer": {}, "cluster": {}})");
-  DescribeChanges(checkpoint.manifest().config, kOther);
+  pb::Plan other;
+  other.set_config_json(R"({"model": {"rope_base": 1}, "data": {"paths": []}, "train": {"seed": 1}})");
+  DescribeChanges(checkpoint.manifest().config, other);
   WriteConfig(checkpoint.model(), std::nullopt);
 }
 

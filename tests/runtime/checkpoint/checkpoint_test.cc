@@ -87,10 +87,10 @@ TEST_F(Stored, EveryByteOfTheManifestAndOfAHeaderIsChecked) {
 }
 
 TEST_F(Stored, ALaterVersionIsRefusedButNotCalledDamaged) {
-  const std::string rest = "\"version\": 2}\n";
+  const std::string rest = "\"version\": 3}\n";
   WriteFile(folder_ / "manifest.json", fmt::format("{{\"checksum\": \"{}\",\n{}", Checksum(rest), rest));
   const std::string refusal = Refusal([this] { Read(kWhole); });
-  EXPECT_THAT(refusal, HasSubstr("has format version 2"));
+  EXPECT_THAT(refusal, HasSubstr("has format version 3"));
   EXPECT_THAT(refusal, testing::Not(HasSubstr("damaged")));
 }
 
@@ -123,18 +123,49 @@ TEST_F(Stored, ShardsWithAGapGetNoManifest) {
               HasSubstr("`w` do not add up"));
 }
 
+pb::Plan PlanWith(const std::string& config, const std::string& key, pb::ConfigKey::Effect effect,
+                  const std::string& implied) {
+  pb::Plan plan;
+  plan.set_config_json(config);
+  pb::ConfigKey& listed = *plan.add_keys();
+  listed.set_name(key);
+  listed.set_effect(effect);
+  listed.set_default_json(implied);
+  return plan;
+}
+
 TEST(Changes, ANewerKeyIsListedOnlyIfItDoesSomething) {
-  const auto older =
-      nlohmann::json::parse(R"({"model": {"rope_base": 100}, "data": {"paths": ["a"]}, "train": {}})");
-  nlohmann::json newer = older;
-  newer["model"]["rope_fraction"] = 1.0;
-  newer["model"]["qk_norm"] = false;
-  newer["data"]["order"] = "single";
-  newer["capture"]["interval"] = 1;
-  EXPECT_THAT(DescribeChanges(older, newer), testing::IsEmpty());
-  EXPECT_THAT(DescribeChanges(newer, older), testing::IsEmpty());
-  newer["train"]["deterministic"] = true;
-  EXPECT_THAT(DescribeChanges(older, newer), testing::ElementsAre("train.deterministic: unset -> true"));
+  const auto older = nlohmann::json::parse(R"({"model": {"layers": 1}})");
+  const auto changes = [&older](const std::string& order) {
+    const std::string config = R"({"model": {"layers": 1}, "data": {"order": ")" + order + R"("}})";
+    return DescribeChanges(older, PlanWith(config, "data.order", pb::ConfigKey::TRAINING, R"("single")"));
+  };
+  EXPECT_THAT(changes("single"), testing::IsEmpty());
+  EXPECT_THAT(changes("cyclic"), testing::ElementsAre(R"(data.order: unset -> "cyclic")"));
+}
+
+TEST_F(Stored, AKeyThatOneSideLacksIsNoFreePass) {
+  const auto refusal = [this](pb::Plan plan, Start start) {
+    pb::Parameter& parameter = *plan.add_parameters();
+    parameter.set_name("w");
+    parameter.set_rows(kWhole.rows);
+    parameter.set_cols(kWhole.cols);
+    return Refusal([&] { RequireSameModel(plan, Checkpoint(folder_.path()), "there", start); });
+  };
+  const auto with_window = [](int window, pb::ConfigKey::Effect effect) {
+    return PlanWith(fmt::format(R"({{"model": {{"layers": 1, "window": {}}}}})", window), "model.window",
+                    effect, "0");
+  };
+  const auto passes = HasSubstr("nothing was thrown");
+  const auto differs = HasSubstr("`model.window` is unset there and 8 in the plan");
+  EXPECT_THAT(refusal(with_window(0, pb::ConfigKey::MODEL), Start::kResume), passes);
+  EXPECT_THAT(refusal(with_window(8, pb::ConfigKey::MODEL), Start::kFineTune), differs);
+  EXPECT_THAT(refusal(with_window(8, pb::ConfigKey::ADAPTABLE), Start::kResume), differs);
+  EXPECT_THAT(refusal(with_window(8, pb::ConfigKey::ADAPTABLE), Start::kBranch), passes);
+  EXPECT_THAT(refusal(with_window(8, pb::ConfigKey::TRAINING), Start::kResume), passes);
+  EXPECT_THAT(
+      refusal(PlanWith(R"({"model": {}})", "model.window", pb::ConfigKey::MODEL, "0"), Start::kResume),
+      HasSubstr("`model.layers` is 1 there, and the release that compiled the plan has no such key"));
 }
 
 std::string Entry(std::string_view name, std::string_view shape, std::string_view offsets) {

@@ -1,12 +1,14 @@
 #include "runtime/data/datasets.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <algorithm>
-#include <numeric>
 #include <set>
 
-#include "runtime/data/dataset_writer.h"
 #include "runtime/data/expand_path.h"
 #include "runtime/data/indexed_dataset.h"
+#include "tests/runtime/data/datasets.h"
 #include "tests/runtime/data/files.h"
 
 namespace mplan {
@@ -15,15 +17,8 @@ namespace {
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
-using Tokens = std::vector<int32_t>;
 
 constexpr int kSeqLength = 4;
-
-Tokens Counting(int first, int count) {
-  Tokens tokens(count);
-  std::iota(tokens.begin(), tokens.end(), first);
-  return tokens;
-}
 
 Tokens Sample(const Samples& samples, int64_t index) {
   Tokens tokens(kSeqLength + 1);
@@ -50,15 +45,7 @@ class DatasetsTest : public testing::Test {
  protected:
   std::string Write(const std::string& name, const std::vector<Tokens>& documents,
                     TokenType type = TokenType::kUint16) {
-    DatasetWriter writer(folder_ / name, type);
-    for (const Tokens& document : documents) {
-      writer.Append(document);
-      writer.EndSequence();
-      writer.EndDocument();
-    }
-    writer.Finish();
-    writer.Publish();
-    return folder_ / name;
+    return WriteDataset(folder_ / name, documents, type);
   }
 
   // The refusal of a good pair after one of its files was changed.
@@ -205,18 +192,18 @@ TEST_F(DatasetsTest, RefusesTokensOutsideTheVocabulary) {
               HasSubstr("negative.bin holds the negative token id -1"));
 
   // One bad id in a large file escapes the look at start, and is found when it is read.
-  Tokens tokens(40'001);
-  tokens[2'001] = 100;
+  Tokens tokens(400'001);
+  tokens[20'001] = 100;
   const Datasets datasets = OpenDatasets(PlanFor({Write("rare", {tokens})}));
   EXPECT_THAT(Refusal([&] {
                 for (int64_t index = 0; index < datasets.train->size(); ++index)
                   Sample(*datasets.train, index);
               }),
-              HasSubstr("rare.bin holds token id 100 at position 2001"));
+              HasSubstr("rare.bin holds token id 100 at position 20001"));
 }
 
 TEST_F(DatasetsTest, FingerprintFollowsTheDataAndNotItsPath) {
-  const auto fingerprint = [](const std::string& path) { return OpenDatasets(PlanFor({path})).fingerprint; };
+  const auto fingerprint = [](const std::string& path) { return Corpus(PlanFor({path})).Fingerprint(); };
   const std::string prefix = Write("corpus", {Counting(0, 4), Counting(4, 5)});
   setenv("MPLAN_TEST_FOLDER", folder_.path().c_str(), 1);
   for (const std::string& same :
@@ -226,6 +213,38 @@ TEST_F(DatasetsTest, FingerprintFollowsTheDataAndNotItsPath) {
   }
   EXPECT_NE(fingerprint(Write("cut", {Counting(0, 5), Counting(5, 4)})), fingerprint(prefix));
   EXPECT_NE(fingerprint(Write("ids", {Counting(0, 4), Counting(5, 5)})), fingerprint(prefix));
+}
+
+// Checkpoints store it.
+TEST_F(DatasetsTest, FingerprintNeverChanges) {
+  EXPECT_EQ(IndexedDataset(Write("small", {Counting(0, 4), Counting(4, 5)})).fingerprint(),
+            "4556b3effa6ae2d3");
+  std::vector<Tokens> documents(100'000);
+  for (int i = 0; i < std::ssize(documents); ++i) documents[i] = Counting(i % 90, i % 7);
+  EXPECT_EQ(IndexedDataset(Write("large", documents)).fingerprint(), "7ce6cae4640b2e00");
+}
+
+TEST_F(DatasetsTest, NamesAFileThatChangesUnderIt) {
+  const auto refusal = [this](const auto& change) {
+    const std::string prefix = Write("corpus", {Counting(0, 40), Counting(40, 41)});
+    for (const char* ending : {".bin", ".idx"})
+      std::filesystem::last_write_time(prefix + ending,
+                                       std::filesystem::file_time_type::clock::now() - std::chrono::hours(1));
+    const Datasets datasets = OpenDatasets(PlanFor({prefix}));
+    change(prefix);
+    return Refusal([&] { Sample(*datasets.train, 0); });
+  };
+  using Path = std::string;
+  EXPECT_THAT(refusal([](const Path& p) { std::filesystem::resize_file(p + ".bin", 0); }),
+              HasSubstr("corpus.bin changed its size"));
+  EXPECT_THAT(refusal([](const Path& p) { std::filesystem::resize_file(p + ".idx", 0); }),
+              HasSubstr("corpus.idx changed its size"));
+  EXPECT_THAT(refusal([](const Path& p) { std::fstream(p + ".bin") << 'x'; }),
+              HasSubstr("corpus.bin was written to"));
+  EXPECT_THAT(refusal([](const Path& p) { std::filesystem::remove(p + ".bin"); }),
+              HasSubstr("corpus.bin was moved or removed"));
+  EXPECT_THAT(refusal([](const Path& p) { utimensat(AT_FDCWD, (p + ".bin").c_str(), nullptr, 0); }),
+              HasSubstr("nothing was thrown"));
 }
 
 TEST_F(DatasetsTest, WriterHandlesMoreDocumentsThanItBuffers) {
@@ -245,9 +264,10 @@ TEST(SyntheticData, IsAFunctionOfSeedSplitAndIndex) {
   EXPECT_EQ(Sample(*datasets.train, 7), Sample(*OpenDatasets(PlanFor({}, {8})).train, 7));
   EXPECT_NE(Sample(*datasets.train, 7), Sample(*datasets.train, 8));
   EXPECT_NE(Sample(*datasets.train, 7), Sample(*datasets.validation, 7));
+  const uint64_t fingerprint = Corpus(plan).Fingerprint();
   plan.mutable_data()->set_seed(1);
   EXPECT_NE(Sample(*datasets.train, 7), Sample(*OpenDatasets(plan).train, 7));
-  EXPECT_NE(datasets.fingerprint, OpenDatasets(plan).fingerprint);
+  EXPECT_NE(fingerprint, Corpus(plan).Fingerprint());
 
   std::set<int32_t> seen;
   for (int64_t index = 0; index < 1000; ++index) {

@@ -9,6 +9,7 @@
 #include "runtime/data/datasets.h"
 #include "runtime/data/samples/numpy_rules.h"
 #include "runtime/data/split.h"
+#include "tests/runtime/data/datasets.h"
 #include "tests/runtime/data/files.h"
 
 namespace mplan {

@@ -49,6 +49,7 @@ StepRecord Step(int64_t step, double loss = 2, double seconds = 1) {
           .lr = 3e-4,
           .batch = kBatch,
           .consumed_samples = step * kBatch,
+          .consumed_tokens = step * kBatch * 100,
           .step_seconds = seconds,
           .tokens_per_s = 100 * kBatch / seconds};
 }
@@ -279,7 +280,7 @@ TEST(ProgressLineTest, ShowsAsMuchOfTheRoutingAsFits) {
 }
 
 TEST_F(TelemetryTest, EventsHoldTheRoutingScalars) {
-  OpenEventFile(PlanOf(1), folder_.path())->Report(With(Routed(), Step(1)));
+  OpenEventFile(folder_.path())->Report(With(Routed(), Step(1)));
   const std::string events = ReadFile(std::filesystem::directory_iterator(folder_.path())->path());
   const std::vector<std::pair<std::string, float>> scalars = {
       {"balance_loss", 2.5F},     {"z_loss", 0.75F},  {"dropped_tokens", 4.0F},

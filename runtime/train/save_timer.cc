@@ -1,0 +1,40 @@
+#include "runtime/train/save_timer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace mplan {
+namespace {
+
+constexpr double kLongestBetweenLooks = 60;
+
+}  // namespace
+
+SaveTimer::SaveTimer(const Resources& run, int64_t step)
+    : run_(run), seconds_(run.rank.plan().checkpointing().minutes() * 60), next_look_(step + 1) {}
+
+bool SaveTimer::IsDue(int64_t step, bool is_writing) {
+  if (seconds_ == 0 || step < next_look_) return false;
+  run_.progress.Enter({.activity = "agreeing whether it is time to save", .awaits_others = true});
+  const int64_t steps = std::stoll(run_.agreement.FirstWord(
+      Topic::kStart, run_.rank.index() == 0 ? std::to_string(StepsToNextLook(is_writing)) : ""));
+  run_.progress.Enter({.activity = std::string(kBetweenSteps)});
+  stride_ = std::max<int64_t>(steps, 1);
+  next_look_ = step + stride_;
+  return steps == 0;
+}
+
+// 0 if the save is due now.
+int64_t SaveTimer::StepsToNextLook(bool is_writing) {
+  const Clock::time_point now = Clock::now();
+  const double step_seconds =
+      Seconds(now - std::exchange(looked_at_, now)).count() / static_cast<double>(stride_);
+  // The step that was just enqueued has yet to run.
+  const double left = seconds_ - Seconds(now - saved_at_).count() - step_seconds;
+  if (left < step_seconds) return is_writing ? 1 : 0;
+  // The host runs ahead of the device at first, so the first steps seem short.
+  const double steps = std::min(left / 2, kLongestBetweenLooks) / step_seconds;
+  return static_cast<int64_t>(std::clamp(steps, 1.0, 2.0 * static_cast<double>(stride_)));
+}
+
+}  // namespace mplan
