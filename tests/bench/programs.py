@@ -2,8 +2,10 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
+from array import array
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ WORKLOADS = {path.stem: path for path in sorted(HERE.glob("workloads/*.toml"))}
 WARM_UP_STEPS = 2
 # On synthetic tokens, a router that learns soon leaves experts idle, which changes the time of a step.
 FROZEN_ROUTER = "optimizer.lr=1e-8"
+DOCUMENT_TOKENS = 1000
 
 # A child's peak memory starts from its parent's, so a small process starts the one that is measured.
 MEASURE = """
@@ -46,3 +49,15 @@ def cost_of(*command: object) -> Cost:
 
 def read_metrics(path: Path) -> list[Record]:
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_sparse_dataset(prefix: Path, documents: int) -> None:
+    """The tokens are a hole in their file."""
+    with prefix.with_suffix(".idx").open("wb") as index:
+        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, documents, documents + 1))
+        (array("i", [DOCUMENT_TOKENS]) * documents).tofile(index)
+        array("q", range(0, 2 * DOCUMENT_TOKENS * documents, 2 * DOCUMENT_TOKENS)).tofile(index)
+        # Nothing reads the documents' bounds.
+        index.truncate(index.tell() + 8 * (documents + 1))
+    with prefix.with_suffix(".bin").open("wb") as tokens:
+        tokens.truncate(2 * DOCUMENT_TOKENS * documents)

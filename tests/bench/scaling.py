@@ -1,18 +1,14 @@
 """How time and memory grow at ten times the layers, the micro-batches and the dataset."""
 
 import argparse
-import struct
+import shutil
 import subprocess
 import tempfile
-from array import array
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from programs import BIN, cost_of
-
-DOCUMENT_TOKENS = 1000
-
+from programs import BIN, DOCUMENT_TOKENS, cost_of, write_sparse_dataset
 
 Command = list[str | Path]
 
@@ -26,14 +22,9 @@ def plan(command: str, key: str, usual: int, folder: Path, factor: int) -> Comma
 def open_dataset(folder: Path, factor: int) -> Command:
     """One epoch of a million documents times the factor. The tokens are a hole in their file."""
     count = 1_000_000 * factor
-    with (folder / "data.idx").open("wb") as index:
-        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, count, count + 1))
-        (array("i", [DOCUMENT_TOKENS]) * count).tofile(index)
-        array("q", range(0, 2 * DOCUMENT_TOKENS * count, 2 * DOCUMENT_TOKENS)).tofile(index)
-        array("q", range(count + 1)).tofile(index)
-    with (folder / "data.bin").open("wb") as tokens:
-        tokens.truncate(2 * DOCUMENT_TOKENS * count)
+    write_sparse_dataset(folder / "data", count)
     settings = [f"data.paths={folder}/data", f"train.tokens={0.9 * DOCUMENT_TOKENS * count}"]
+    settings.append(f"checkpoint.dir={folder}/run")
     command: Command = [BIN / "mplan", "compile", "gpt2-124m", "-o", folder / "plan.pb"]
     subprocess.run(command + [f"--set={each}" for each in settings], check=True, stdout=subprocess.DEVNULL)
     return [BIN / "mdata", "samples", folder / "plan.pb"]
@@ -60,7 +51,10 @@ def main() -> None:
             costs = []
             for factor in (1, 10):
                 command = prepare(Path(folder), factor)
-                samples = [cost_of(*command) for _ in range(runs)]
+                samples = []
+                for _ in range(runs):
+                    shutil.rmtree(Path(folder, "run"), ignore_errors=True)
+                    samples.append(cost_of(*command))
                 costs.append(min((cost.processor_seconds, cost.peak_mib) for cost in samples))
             (seconds, size), (more_seconds, larger) = costs
             print(
