@@ -15,6 +15,8 @@ class ShapeCheck {
 
   bool Passes(const pb::Op& op) const {
     if (op.has_find_documents()) return Fits(op.find_documents());
+    if (op.has_embed()) return HoldsPadToken(op.embed(), op.embed().table());
+    if (op.has_embed_backward()) return HoldsPadToken(op.embed_backward(), op.embed_backward().d_table());
     if (op.has_head_norm()) return Fits(op.head_norm());
     if (op.has_head_norm_backward()) return Fits(op.head_norm_backward());
     if (op.has_rope()) return Fits(op.rope());
@@ -42,6 +44,10 @@ class ShapeCheck {
     const uint64_t length = At(op.samples()).cols() - 1;
     return (members == 1 || length % (2 * members) == 0) && IsLike(op.ends(), op.positions()) &&
            Is(op.positions(), At(op.samples()).rows() * length / members, 1);
+  }
+
+  bool HoldsPadToken(const auto& op, TensorId table) const {
+    return !op.has_pad_token() || op.pad_token() < Real(At(table).rows()) * GroupSize(plan_, op.vocab_axis());
   }
 
   bool Fits(const pb::Rope& op) const {

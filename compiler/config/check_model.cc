@@ -31,6 +31,15 @@ void CheckHeads(Review& review) {
   }
 }
 
+void CheckPadToken(Review& review) {
+  const ModelSpec& model = review.spec().model;
+  if (model.pad_token < model.vocab) return;
+  review.Refuse({.code = "out-of-range",
+                 .keys = {"model.pad_token", "model.vocab"},
+                 .message = fmt::format("a vocabulary of {} has no token {}", model.vocab, model.pad_token),
+                 .hints = {fmt::format("give an id from 0 to {}", model.vocab - 1)}});
+}
+
 void CheckPositions(Review& review) {
   const ModelSpec& model = review.spec().model;
   if (model.position == PositionKind::kLearned) {
@@ -95,6 +104,7 @@ void CheckSize(Review& review) {
 
 void CheckModel(Review& review) {
   CheckHeads(review);
+  CheckPadToken(review);
   CheckPositions(review);
   CheckSize(review);
 }

@@ -44,6 +44,12 @@ void KeyTable::DeclareShape() {
       .Required()
       .Between(1, 1 << 24)
       .KnownAs("vocab_size vocabulary");
+  Add("model.pad_token", model.pad_token,
+      "The token whose row of the embedding gets no gradient from the lookup. `-1` is none, on purpose.")
+      .IfUnset("none")
+      .Between(-1, (1 << 24) - 1)
+      .Changes(Effect::kTraining)
+      .KnownAs("pad_token_id padding_idx");
   Add("model.seq_length", model.seq_length, "Tokens in one sample.")
       .Changes(Effect::kTraining)
       .Required()

@@ -63,7 +63,7 @@ class Decoder {
     SeparateDocuments(samples);
 
     b_.Enter(kEmbeddingLayer);
-    TensorId x = Embed(At("embedding"), batch_.tokens, weights.embedding);
+    TensorId x = Embed(At("embedding"), batch_.tokens, weights.embedding, model_.pad_token);
     if (weights.positions != kNoTensor)
       x = Add(b_, Embed(At("positions"), batch_.positions, weights.positions), x);
     x = Dropped("embedding_dropout", x);

@@ -33,7 +33,9 @@ struct Documents {
 Documents FindDocuments(Builder& b, TensorId samples, int64_t end_token,
                         pb::Axis context_axis = pb::AXIS_NONE);
 
-TensorId Embed(Builder& b, TensorId ids, TensorId table, pb::Axis vocab_axis = pb::AXIS_NONE);
+// The lookup gives the row `pad_token` no gradient. -1: none.
+TensorId Embed(Builder& b, TensorId ids, TensorId table, int64_t pad_token = -1,
+               pb::Axis vocab_axis = pb::AXIS_NONE);
 void Differentiate(const pb::Embed& op, Gradients& gradients);
 
 // Each token's loss. The backward pass starts here.

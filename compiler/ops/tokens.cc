@@ -46,12 +46,13 @@ Documents FindDocuments(Builder& b, TensorId samples, int64_t end_token, pb::Axi
   return {.positions = op.positions(), .ends = op.ends()};
 }
 
-TensorId Embed(Builder& b, TensorId ids, TensorId table, pb::Axis vocab_axis) {
+TensorId Embed(Builder& b, TensorId ids, TensorId table, int64_t pad_token, pb::Axis vocab_axis) {
   pb::Embed& op = *b.Emit().mutable_embed();
   op.set_ids(ids);
   op.set_table(table);
   op.set_out(b.New({b.TypeOf(table).dtype, b.TypeOf(ids).rows, b.TypeOf(table).cols}));
   op.set_vocab_axis(vocab_axis);
+  if (pad_token >= 0) op.set_pad_token(pad_token);
   return op.out();
 }
 
@@ -64,6 +65,7 @@ void Differentiate(const pb::Embed& op, Gradients& gradients) {
   backward.set_d_table(gradients.OfWeight(op.table(), emitted));
   backward.set_workspace(b.Workspace(EmbedBackwardWorkspaceBytes(b.TypeOf(op.ids()).rows)));
   backward.set_vocab_axis(op.vocab_axis());
+  if (op.has_pad_token()) backward.set_pad_token(op.pad_token());
 }
 
 TensorId CrossEntropy(Builder& b, TensorId logits, TensorId labels, TensorId ignored, int64_t vocab,

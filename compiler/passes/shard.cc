@@ -93,8 +93,9 @@ class Sharder {
   }
 
   void Rewrite(const pb::Embed& op) {
+    const int64_t pad_token = op.has_pad_token() ? int64_t{op.pad_token()} : -1;
     local_[op.out()] = units_.at(op.table()) == Units::kVocabulary
-                           ? Reduce(Embed(b_, Local(op.ids()), op.table(), tensor_axis_))
+                           ? Reduce(Embed(b_, Local(op.ids()), op.table(), pad_token, tensor_axis_))
                            : Embed(b_, own_positions_, op.table());
   }
 

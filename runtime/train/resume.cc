@@ -6,6 +6,7 @@
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/hugging_face/model_folder.h"
+#include "runtime/checkpoint/pad_token.h"
 #include "runtime/data/expand_path.h"
 #include "runtime/train/identity.h"
 #include "runtime/train/model_state.h"
@@ -193,7 +194,9 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
       RequireSameModel(plan, parent, parent.path(), Start::kBranch);
     } else if (!settings.init_from().empty()) {
       const fs::path path = FindFirstWeights(plan);
-      RequireSameModel(plan, *OpenWeights(path), path, Start::kFineTune);
+      const std::unique_ptr<WeightSource> source = OpenWeights(path);
+      RequireSameModel(plan, *source, path, Start::kFineTune);
+      RequirePadTokenChoice(plan, *source, path);
     }
   }
   if (folder.empty()) return nullptr;

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from support.oracle import SHAPE, cross_entropy
-from support.product import GPT2_BLOCK, TINY_LLAMA, explain, run, train
+from support.product import GPT2_BLOCK, TINY_LLAMA, assert_close, compile_plan, explain, run, train
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = [
@@ -178,10 +178,10 @@ RANDOM_MODELS = {
 }
 
 
-def save_random(case):
+def save_random(case, **changes):
     model_type, options, dtype, saving = RANDOM_MODELS[case]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **options | changes))
     with torch.no_grad():
         # Biases and gains too, and widely enough that a misplaced one moves the loss.
         for parameter in model.parameters():
@@ -222,6 +222,73 @@ def test_starting_from_the_folder_equals_starting_from_its_import(case, layout):
     assert direct.column("loss") == imported.column("loss")
     assert direct.column("grad_norm") == imported.column("grad_norm")
     assert_same_loss(direct, 1, load("source"))
+
+
+def assert_same_gradients(ours, model):
+    samples = torch.from_numpy(ours.samples("train", BATCH))
+    cross_entropy(model(samples[:, :-1]).logits, samples).backward()
+    expected = model.get_input_embeddings().weight.grad.numpy()
+    table = ours.tensors("gradients", 1)["embedding.weight"]
+    assert_close({"table": table}, {"table": expected})
+    assert (table.any(axis=1) == expected.any(axis=1)).all()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert ours.column("grad_norm")[0] == pytest.approx(norm.item(), rel=1e-4)
+
+
+def padded_run(case, pad_token_id, settings):
+    """One step on text that is full of the id, from the import's config and the folder's weights."""
+    save_random(case, vocab_size=257)
+    edit_config(lambda config: config | {"pad_token_id": pad_token_id})
+    run("mckpt", "import", "source", "imported")
+    Path("text.jsonl").write_text("".join(json.dumps({"text": f"\0{i}\0 x"}) + "\n" for i in range(50)))
+    run("mdata", "tokenize", "text.jsonl", "-o", "text")
+    settings = extending("imported") | {"data.paths": ["text"], "data.split": [1, 0, 0]} | settings
+    return train(
+        Path("run").absolute(),
+        settings | {"model.moe.balance_loss": 0 if case == "mixtral" else None},
+        "--local",
+        dump=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "pad_token_id", "settings"),
+    [
+        ("llama3", 0, {}),
+        ("mistral", 256, {"cluster.gpus_per_node": 2, "parallel.tensor": 2}),
+        ("qwen2", 0, {"cluster.gpus_per_node": 4, "parallel.tensor": 2, "parallel.pipeline": 2}),
+        ("qwen3", -1, {"checkpoint.init_from": "source"}),
+        ("mixtral", 256, {"cluster.gpus_per_node": 2, "parallel.context": 2}),
+        ("gpt2", 0, {}),
+    ],
+)
+def test_the_padding_row_has_transformers_gradient(case, pad_token_id, settings):
+    ours = padded_run(case, pad_token_id, settings)
+    assert pad_token_id % 257 in ours.samples("train", BATCH)[:, :-1]
+    assert_same_gradients(ours, load("source"))
+
+
+def test_the_padding_row_learns_on_request():
+    ours = padded_run("mistral", 256, {"model.pad_token": -1})
+    source = load("source")
+    source.get_input_embeddings().padding_idx = None
+    assert_same_gradients(ours, source)
+
+
+def test_a_config_must_choose_whether_the_padding_row_learns():
+    save_random("mistral", pad_token_id=7)
+    run("mckpt", "import", "source", "imported")
+    model = Path("imported/model.toml")
+    model.write_text(model.read_text().replace("pad_token = 7\n", ""))
+    for weights in ("source", "imported"):
+        plan = compile_plan(Path("silent"), extending("imported") | {"checkpoint.init_from": weights})
+        assert "set `model.pad_token = 7`" in run("mrun", plan, "--device", "cpu", status=1).stderr
+
+
+def test_an_export_spares_the_same_row():
+    train_on(1, "run", FROM_SCRATCH | {"model.vocab": 257, "model.pad_token": 7, "train.steps": 1})
+    run("mckpt", "export", "saved", "exported", "--tokenizer", "bytes")
+    assert load("exported").get_input_embeddings().padding_idx == 7
 
 
 def test_the_older_spelling_of_rope_scaling():

@@ -139,6 +139,17 @@ bool ReadLlamaBias(const Fields& config) {
       "biases either both or neither");
 }
 
+// These classes give it to their embedding as `padding_idx`, which counts from the end if it is negative.
+void ReadPadToken(const Fields& config, json& model) {
+  if (!config.Has("pad_token_id")) return;
+  const json id = config.Get("pad_token_id");
+  if (!id.is_number_integer()) config.Refuse("pad_token_id", "it must be a whole number");
+  const int64_t vocab = model.at("vocab");
+  // An id beyond the table has no row to spare.
+  if (const double row = id; row < static_cast<double>(-vocab) || row >= static_cast<double>(vocab)) return;
+  model["pad_token"] = (id.get<int64_t>() + vocab) % vocab;
+}
+
 struct Defaults {
   int64_t vocab;
   int64_t ffn_hidden;
@@ -180,6 +191,7 @@ json ReadLlamaLike(const Fields& config, Family family) {
                 {"tie_embeddings", config.Flag("tie_word_embeddings", false)},
                 {"hidden_dropout", 0.0},
                 {"attention_dropout", config.Number("attention_dropout", 0)}};
+  ReadPadToken(config, model);
   ReadRope(config, family, model);
   RefuseWindow(config, family, model);
   if (family == Family::kMixtral) model["moe"] = ReadExperts(config, model.at("layers"));

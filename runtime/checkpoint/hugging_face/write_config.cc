@@ -14,8 +14,9 @@ namespace {
 using nlohmann::json;
 
 // What a trained model computes does not depend on these.
-constexpr std::array<std::string_view, 7> kTrainingKeys = {
-    "seq_length", "hidden_dropout", "attention_dropout", "init_std", "router_init", "balance_loss", "z_loss"};
+constexpr std::array<std::string_view, 8> kTrainingKeys = {"seq_length",        "pad_token", "hidden_dropout",
+                                                           "attention_dropout", "init_std",  "router_init",
+                                                           "balance_loss",      "z_loss"};
 
 // In the spelling that every release of transformers, and the inference servers, read.
 void WriteRope(const json& model, json& config) {

@@ -102,6 +102,9 @@ void Run(const ExportCommand& command) {
   const std::vector<StoredTensor> tensors = TensorLayout(classed);
   CheckLayout(tensors, checkpoint);
   config.update(tokenizer ? tokenizer->special_ids : SpecialIds(original, config.at("vocab_size")));
+  // The row that the run spared, whatever the tokenizer's folder names.
+  if (const json pad_token = checkpoint.model().value("pad_token", json(-1)); pad_token >= 0)
+    config["pad_token_id"] = pad_token;
   config["dtype"] = config["torch_dtype"] = TorchName(dtype);
 
   const StagedFolder output(command.output);

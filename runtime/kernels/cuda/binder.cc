@@ -104,6 +104,7 @@ class Binder::Visitor : public ExpertBinder {
                                       .workspace = Workspace<std::byte>(op.workspace(), bytes),
                                       .workspace_bytes = bytes,
                                       .first_id = rank_.Coordinate(op.vocab_axis()) * d_table.rows,
+                                      .pad_token = op.has_pad_token() ? int64_t{op.pad_token()} : -1,
                                       .accumulate = binding_.accumulate});
   }
 

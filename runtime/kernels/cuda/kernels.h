@@ -68,6 +68,7 @@ struct EmbedBackwardArgs {
   std::byte* workspace;
   int64_t workspace_bytes;
   int64_t first_id;
+  int64_t pad_token;  // Its rows of `d_out` are left out. -1: none.
   bool accumulate;
 };
 void Launch(const EmbedBackwardArgs& args, cudaStream_t stream);

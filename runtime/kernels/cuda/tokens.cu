@@ -57,7 +57,7 @@ constexpr int kShortRun = 32;
 constexpr int kLongRunWarps = 16;
 
 struct SortedRows {
-  const uint32_t* ids;  // Other members' ids have become the table's row count.
+  const uint32_t* ids;  // Other members' ids and the padding's have become the table's row count.
   const uint32_t* rows;
   int64_t count;
 
@@ -80,8 +80,9 @@ struct SortedRows {
 };
 
 __device__ uint32_t SortingId(const EmbedBackwardArgs& args, int64_t row) {
-  const int64_t id = args.ids[row] - args.first_id;
-  return id >= 0 && id < args.d_table.rows ? id : args.d_table.rows;
+  const int64_t token = args.ids[row];
+  const int64_t id = token - args.first_id;
+  return token != args.pad_token && id >= 0 && id < args.d_table.rows ? id : args.d_table.rows;
 }
 
 // A radix sort leaves so few rows to a single block. Counting each row's predecessors takes more work, but

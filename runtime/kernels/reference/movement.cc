@@ -71,8 +71,11 @@ void Run(const pb::Embed& op, const Arena& arena) {
 void Run(const pb::EmbedBackward& op, const Arena& arena) {
   const at::Tensor table = arena[op.d_table()];
   const Lookup lookup = LookUp(arena, op.ids(), table.size(0), op.vocab_axis());
+  const at::Tensor learns = op.has_pad_token()
+                                ? lookup.held.logical_and(arena.Indices(op.ids()) != int64_t{op.pad_token()})
+                                : lookup.held;
   if (!arena.accumulate()) table.zero_();
-  table.index_add_(0, lookup.rows, arena.Float(op.d_out()).where(lookup.held.unsqueeze(1), 0));
+  table.index_add_(0, lookup.rows, arena.Float(op.d_out()).where(learns.unsqueeze(1), 0));
 }
 
 void Run(const pb::Zero& op, const Arena& arena) { arena[op.out()].zero_(); }

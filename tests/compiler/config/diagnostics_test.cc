@@ -88,6 +88,7 @@ std::vector<Case> RuleCases() {
       {"needs-setting", "6:19",
        "cluster.nodes = 2\nparallel.context = 2\n[data.documents]\nend_token = 1\nreset_attention = true",
        "set `parallel.context` to 1"},
+      {"out-of-range", "2:19", "model.pad_token = 999999", "has no token 999999"},
       {"out-of-range", "2:23", "model.rope_fraction = 0.01", "no column to rotate"},
       {"uneven-split", "2:16", "model.hidden = 200", "200 does not split into 12 heads"},
       {"uneven-split", "2:18", "model.kv_heads = 5", "to 1, 2, 3, 4, 6 or 12"},

@@ -31,6 +31,7 @@ void AddModel(std::vector<Case>& cases) {
        {"head_size", "16"},
        {"ffn_hidden", "64"},
        {"vocab", "102"},
+       {"pad_token", "0"},
        {"seq_length", "32"},
        {"norm", "layernorm"},
        {"norm_epsilon", "1e-6"},

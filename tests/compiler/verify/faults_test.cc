@@ -96,6 +96,12 @@ TEST_F(Faults, AFusedActivationOfAnotherWidth) {
   Expect("op `layers.0.mlp_in` does not fit its tensors");
 }
 
+TEST_F(Faults, APadTokenBeyondTheTable) {
+  pb::Op& op = *std::ranges::find_if(*backward().mutable_ops(), &pb::Op::has_embed_backward);
+  op.mutable_embed_backward()->set_pad_token(1 << 20);
+  Expect("does not fit its tensors");
+}
+
 TEST_F(Faults, AFusedGradientOfAnotherWidth) {
   pb::Op& op = *std::ranges::find_if(*backward().mutable_ops(), &pb::Op::has_swiglu_gemm_backward);
   op.mutable_swiglu_gemm_backward()->set_projected(op.swiglu_gemm_backward().d_y());

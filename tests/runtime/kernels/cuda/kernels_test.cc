@@ -74,6 +74,25 @@ TEST_P(Kernels, EmbedBackwardOfByteText) {
   });
 }
 
+// The tokens lie before, at both ends of, and after this member's rows.
+TEST_P(Kernels, EmbedBackwardWithPadToken) {
+  ExpectMatchingSums([](Case& c, Shape shape) {
+    c.Join(pb::TENSOR, 1, 3);
+    for (const uint32_t token : {0, 8, 15, 16}) AddEmbedBackward(c, shape, 8).set_pad_token(token);
+  });
+}
+
+// So many rows are sorted in another way. The padding makes a long run, and then a short one.
+TEST_P(Kernels, EmbedBackwardWithPadTokenInManyRows) {
+  for (const int64_t stride : {3, 1000}) {
+    ExpectMatch([stride](Case& c) {
+      pb::EmbedBackward& op = AddEmbedBackward(c, {9000, 264}, 1000);
+      op.set_pad_token(0);
+      for (int64_t row = 0; row < 9000; row += stride) c.Set(op.ids(), row, 0, 0);
+    });
+  }
+}
+
 TEST_P(Kernels, Add) {
   ExpectMatchInEachLayout([](Case& c, Shape shape) {
     AddAdd(c, shape, {.addend = true});
