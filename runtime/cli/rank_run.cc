@@ -6,6 +6,7 @@
 #include "runtime/cli/profile.h"
 #include "runtime/cli/summary.h"
 #include "runtime/launch/launchers.h"
+#include "runtime/launch/stop_signals.h"
 #include "runtime/train/resume.h"
 #include "schema/error.h"
 
@@ -55,6 +56,7 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
   if (seat_.rank == 0) {
     PrintSummary(resources);
     capture_->PrintSummary();
+    AnswerCtrlC();
   }
   const Ending ending = Train(resources, options_.train);
   reporter_.reset();  // It may still hold the last step's line.

@@ -11,6 +11,7 @@
 #include "runtime/launch/local.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/launch/team.h"
+#include "runtime/telemetry/standard_streams.h"
 #include "schema/error.h"
 
 namespace mplan {
@@ -49,7 +50,6 @@ int RunAlone(const RunOptions& options, const Seat& seat, const pb::Plan& plan) 
 // Even a rank with no plan joins the others, to tell them `fault`.
 int RunInTeam(const RunOptions& options, const Seat& seat, const StoredPlan* plan,
               const std::string& fault = "") {
-  std::signal(SIGPIPE, SIG_IGN);
   if (plan != nullptr) CatchWarningsOfTheEnd(plan->plan);
   PrepareNccl(seat.rank, options.device.share_gpu);
   Progress progress;
@@ -131,6 +131,7 @@ int RunLocally(const RunOptions& options, const Environment& environment) {
 }  // namespace
 
 int RunPlan(const RunOptions& options) {
+  DropFailedPrints();
   if (options.local) return RunLocally(options, ReadEnvironment());
   return RunLaunched(options, ReadEnvironment());
 }

@@ -13,6 +13,7 @@
 #include <map>
 #include <optional>
 
+#include "runtime/launch/stop_signals.h"
 #include "schema/error.h"
 
 namespace mplan {
@@ -60,13 +61,16 @@ class Children {
   int Wait() {
     constexpr timespec kTick = {.tv_sec = 0, .tv_nsec = 100'000'000};
     while (!ranks_.empty()) {
-      if (const int signal = sigtimedwait(&watched_, nullptr, &kTick); signal > 0 && signal != SIGCHLD)
+      siginfo_t info{};
+      const int signal = sigtimedwait(&watched_, &info, &kTick);
+      if (signal == SIGINT && presses_.IsSecond(info)) {
+        ended_by_ = SIGINT;
+        KillAll();
+      } else if (signal > 0 && signal != SIGCHLD) {
         Forward(signal);
-      Reap();
-      if (!killed_ && deadline_ && Clock::now() > *deadline_) {
-        killed_ = true;
-        SignalAll(SIGKILL);
       }
+      Reap();
+      if (!killed_ && deadline_ && Clock::now() > *deadline_) KillAll();
     }
     sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
     // A shell that runs this in a loop stops only if it sees the signal.
@@ -82,7 +86,15 @@ class Children {
   // All get it at once, so that none reports the end of another as a failure.
   void Forward(int signal) {
     forwarded_ = signal;
-    for (const int next : {SIGSTOP, signal, SIGCONT}) SignalAll(next);
+    SignalAll(SIGSTOP);
+    for (const auto& [child, rank] : ranks_) Relay(child, signal);
+    SignalAll(SIGCONT);
+  }
+
+  void KillAll() {
+    killed_ = true;
+    SignalAll(SIGSTOP);
+    SignalAll(SIGKILL);
   }
 
   void Reap() {
@@ -110,6 +122,7 @@ class Children {
   sigset_t original_mask_{};
   std::map<pid_t, int> ranks_;
   std::optional<Clock::time_point> deadline_;
+  CtrlCPresses presses_;
   bool killed_ = false;
   int forwarded_ = 0;
   int ended_by_ = 0;

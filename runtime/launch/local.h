@@ -8,8 +8,8 @@ namespace mplan {
 // the whole. It forks without exec, so that LibTorch is loaded once, and must therefore come before
 // any thread starts and before CUDA is touched.
 //
-// Signals are passed on. No child outlives this process, or another child's failure by more than a
-// few seconds.
+// Signals are passed on, and a second Ctrl-C ends all. No child outlives this process, or another child's
+// failure by more than a few seconds.
 int RunLocalRanks(int first_rank, int count, const std::function<int(int rank)>& run_rank);
 
 }  // namespace mplan

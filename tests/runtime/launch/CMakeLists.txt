@@ -1,2 +1,2 @@
-mplan_test(launch_test SOURCES launch_test.cc PRIVATE mrun_seat)
+mplan_test(launch_test SOURCES launch_test.cc stop_signals_test.cc PRIVATE mrun_seat)
 mplan_test(watch_test SOURCES watch_test.cc PRIVATE mrun_launch)
