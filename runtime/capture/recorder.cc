@@ -224,6 +224,11 @@ void Recorder::EndStep(const StepRecord& record) {
   }
   const bool diverged = !std::isfinite(record.loss) || (record.skipped && !record.loss_scale);
   End(diverged ? kAborted : kAccepted, !record.skipped);
+  if (!diverged) ReactToLoss();
+}
+
+void Recorder::ReactToLoss() const {
+  if (const std::string cause = CauseOfLoss(); !cause.empty() && on_loss_) on_loss_(cause);
 }
 
 // The numbers follow from the split's position, so they go on after a resume.
@@ -240,7 +245,10 @@ void Recorder::BeginEvaluationBatch(const HostBatch& batch, const Samples& sampl
   Begin(phase_->next_batch, settings_.HooksIn(phase_->kind), batch, samples);
 }
 
-void Recorder::EndEvaluationBatch() { End(kAccepted, /*updated=*/false); }
+void Recorder::EndEvaluationBatch() {
+  End(kAccepted, /*updated=*/false);
+  ReactToLoss();
+}
 
 void Recorder::EndEvaluation() { Leave(); }
 

@@ -5,6 +5,8 @@
 #include <deque>
 #include <functional>
 #include <optional>
+#include <string>
+#include <utility>
 
 #include "runtime/capture/conveyor.h"
 #include "runtime/capture/delivery.h"
@@ -40,6 +42,10 @@ class Recorder final : public TapOutlet {
   void Flush();
   CaptureCounts Close(std::chrono::milliseconds longest_sending);
 
+  // Once rows are lost, the end of each batch calls the reaction with the cause. It may throw.
+  void OnLoss(std::function<void(const std::string&)> reaction) { on_loss_ = std::move(reaction); }
+  std::string CauseOfLoss() const { return store_.CauseOfLoss(); }
+
  private:
   // A run of batches: an evaluation, or the steps between two.
   struct Phase {
@@ -64,11 +70,13 @@ class Recorder final : public TapOutlet {
   void MarkBoundary(std::string_view type);
   void Begin(int64_t id, HookSet hooks, const HostBatch& batch, const Samples& samples);
   void End(int32_t status, bool updated);
+  void ReactToLoss() const;
   bool Captures(int64_t step) const { return step % settings_.interval == 0; }
 
   const Rank& rank_;
   const CaptureSettings settings_;
   const int32_t attempt_;
+  std::function<void(const std::string&)> on_loss_;
   std::optional<Phase> phase_;
   bool warned_of_large_rows_ = false;
   std::deque<Batch> batches_;

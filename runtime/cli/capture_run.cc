@@ -24,6 +24,7 @@ constexpr std::array kCounts = {&CaptureCounts::captured, &CaptureCounts::in_fil
                                 &CaptureCounts::spooled, &CaptureCounts::lost};
 
 std::string CountsKey(int rank) { return fmt::format("capture/counts/{}", rank); }
+std::string LossKey(int rank) { return fmt::format("capture/loss/{}", rank); }
 
 }  // namespace
 
@@ -79,6 +80,15 @@ void CaptureRun::PrintSummary() const {
   std::fflush(stdout);
 }
 
+void CaptureRun::StopOnLoss(Agreement& agreement) {
+  if (!recorder_) return;
+  recorder_->OnLoss(
+      [&agreement, saves = !rank_.plan().checkpointing().dir().empty()](const std::string& cause) {
+        if (!saves) throw Error("captured rows were lost: {}", cause);
+        agreement.ProposeStop("captured rows were lost");
+      });
+}
+
 void CaptureRun::Abandon() {
   if (!recorder_) return;
   try {
@@ -91,15 +101,19 @@ void CaptureRun::Abandon() {
   }
 }
 
-void CaptureRun::Finish(Store* meeting, Ending ending) {
-  if (!recorder_) return;
+// Only rank 0 fails, once all have closed their stores: a failure ends the other ranks within seconds.
+std::optional<std::string> CaptureRun::Finish(Store* meeting, Ending ending) {
+  if (!recorder_) return std::nullopt;
   CaptureCounts counts =
       recorder_->Close(ending == Ending::kFinished ? kLongestSending : kSendingBeforeRequeue);
+  std::string loss =
+      counts.lost > 0 ? fmt::format("on rank {}, {}", rank_.index(), recorder_->CauseOfLoss()) : "";
   if (meeting != nullptr && rank_.index() != 0) {
     std::string numbers;
     for (const auto count : kCounts) numbers += fmt::format("{} ", counts.*count);
+    if (counts.lost > 0) meeting->Set(LossKey(rank_.index()), loss);
     meeting->Set(CountsKey(rank_.index()), numbers);
-    return;
+    return std::nullopt;
   }
   for (int rank = 1; meeting != nullptr && rank < WorldSize(rank_.plan()); ++rank) {
     std::istringstream numbers(meeting->Get(CountsKey(rank)));
@@ -108,9 +122,13 @@ void CaptureRun::Finish(Store* meeting, Ending ending) {
       numbers >> theirs;
       counts.*count += theirs;
     }
+    if (counts.lost > 0 && loss.empty()) loss = meeting->Get(LossKey(rank));
   }
   fmt::print("{}\n", DescribeCapture(settings_->store, counts));
   std::fflush(stdout);
+  if (counts.lost == 0) return std::nullopt;
+  return fmt::format("{} captured rows were lost: {}{}", counts.lost, loss,
+                     rank_.plan().checkpointing().dir().empty() ? "" : "; the training so far is saved");
 }
 
 }  // namespace mplan

@@ -20,7 +20,10 @@ class CaptureRun {
   // Null if capture is off.
   Recorder* recorder() { return recorder_ ? &*recorder_ : nullptr; }
   void PrintSummary() const;
-  void Finish(Store* meeting, Ending ending);
+  // Makes the run save and stop once this rank loses rows. One that saves nothing fails there and then.
+  void StopOnLoss(Agreement& agreement);
+  // On rank 0, returns the run's failure if any rank has lost rows.
+  [[nodiscard]] std::optional<std::string> Finish(Store* meeting, Ending ending);
   // After a failure, whose last rows matter most. It does not throw.
   void Abandon();
 

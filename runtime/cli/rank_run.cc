@@ -6,6 +6,7 @@
 #include "runtime/cli/profile.h"
 #include "runtime/cli/summary.h"
 #include "runtime/launch/launchers.h"
+#include "runtime/launch/requeue.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/train/resume.h"
 #include "schema/error.h"
@@ -52,6 +53,7 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
                             .reporter = reporter_.get(),
                             .lock = lock_.get(),
                             .recorder = capture_->recorder()};
+  capture_->StopOnLoss(resources.agreement);
   if (team != nullptr) team->Barrier();
   if (seat_.rank == 0) {
     PrintSummary(resources);
@@ -61,8 +63,12 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
   const Ending ending = Train(resources, options_.train);
   reporter_.reset();  // It may still hold the last step's line.
   progress_.Enter({.activity = "storing the last captured rows"});
-  capture_->Finish(meeting, ending);
+  const std::optional<std::string> loss = capture_->Finish(meeting, ending);
   CloseFiles();
+  if (loss) {
+    ForbidRequeue();
+    throw Error("{}", *loss);
+  }
   if (profiler_) {
     const Profiler::Step step = profiler_->LatestStep();
     if (seat_.rank == 0) PrintProfile(rank, *chosen_.device, step);

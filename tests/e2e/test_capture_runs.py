@@ -3,13 +3,17 @@
 import collections
 import json
 import os
+import re
 import signal
+import socket
 
 import numpy as np
 import pytest
 
+from support.checkpoints import published
 from support.clickhouse import KINDS, ClickHouse, as_array, capture_environment, manual_queries, read_capture
 from support.jobs import fails, succeeds
+from support.processes import wait_until
 from support.product import TINY_LLAMA, Run, compile_plan, run, train, write_config
 
 MOE = TINY_LLAMA | {"model.moe.experts": 4}
@@ -365,6 +369,42 @@ def test_with_the_server_killed_and_restarted_training_goes_on_and_every_row_arr
             "GROUP BY global_batch_id ORDER BY global_batch_id"
         )
         np.testing.assert_allclose([row["loss"] for row in means], job.losses(), rtol=1e-5)
+
+
+ENDLESS = LOSSES | {"train.steps": 10**6, "checkpoint.dir": "saves", "checkpoint.interval": 5}
+
+
+@pytest.mark.parametrize(("ranks", "loser"), [(1, 0), (3, 2)])
+def test_a_rank_that_loses_rows_makes_the_run_save_and_fail(tmp_path, job, ranks, loser):
+    plan = compile_plan(tmp_path, ENDLESS | {"cluster.gpus_per_node": ranks, "train.global_batch": 6})
+    process = job.start(plan, "--local", "--capture-dir", "rows", MRUN_SAVED_MARK="mark")
+    wait_until((tmp_path / "mark").exists)
+    folder = sorted(tmp_path.glob("rows/*/rank-*"))[loser]
+    folder.rename(tmp_path / "gone")
+    errors = fails(process)
+    assert re.search(rf"error: .*\d+ captured rows were lost: on rank {loser}, .*{folder.name}", errors), (
+        errors
+    )
+    steps = len(job.losses())
+    assert published(tmp_path / "saves")[-1] == steps
+    assert not (tmp_path / "mark").exists(), "the job script would requeue it"
+
+    succeeds(job.start(plan, "--local", "--capture-dir", "rows", "--stop-after", steps + 1))
+    assert len(job.losses()) == steps + 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"train.steps": 1}, {"checkpoint.dir": None}], ids=["at-the-end", "unsaved"]
+)
+def test_rows_beyond_the_spools_limit_fail_the_run(tmp_path, settings):
+    large = {"capture.hooks": ["hidden-states"], "capture.spool_gib": 1e-6, "checkpoint.interval": None}
+    plan = compile_plan(tmp_path, ENDLESS | large | settings)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags = ("--dmi-enable", "--dmi-db-host", "127.0.0.1", "--dmi-db-port", deaf.getsockname()[1])
+        errors = mrun(plan, *flags, status=1).stderr
+    assert re.search("error: .*captured rows were lost: .*has reached the spool's limit", errors), errors
+    assert published(tmp_path / "saves") == ([1] if "train.steps" in settings else [])
 
 
 def test_the_count_of_rows_follows_the_last_step(tmp_path):

@@ -14,6 +14,7 @@ void Losses::Add(int64_t rows, std::string_view reason) {
   constexpr std::chrono::minutes kBetweenWarnings(10);
   const std::scoped_lock lock(mutex_);
   rows_ += rows;
+  if (cause_.empty()) cause_ = reason;
   std::string unnoted;
   try {
     Publish(note_, std::to_string(rows_));
@@ -29,6 +30,11 @@ void Losses::Add(int64_t rows, std::string_view reason) {
 int64_t Losses::rows() const {
   const std::scoped_lock lock(mutex_);
   return rows_;
+}
+
+std::string Losses::cause() const {
+  const std::scoped_lock lock(mutex_);
+  return cause_;
 }
 
 }  // namespace mplan::dmi

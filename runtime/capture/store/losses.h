@@ -20,12 +20,15 @@ class Losses {
 
   void Add(int64_t rows, std::string_view reason);
   int64_t rows() const;
+  // Why the first rows were lost. Empty while none is.
+  std::string cause() const;
 
  private:
   std::filesystem::path note_;
   Warn warn_;
   mutable std::mutex mutex_;
   int64_t rows_ = 0;
+  std::string cause_;
   std::optional<std::chrono::steady_clock::time_point> last_warning_;
 };
 

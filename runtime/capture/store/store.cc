@@ -98,6 +98,8 @@ class CaptureStore::Impl {
     return counts_;
   }
 
+  std::string CauseOfLoss() const { return losses_ ? losses_->cause() : ""; }
+
  private:
   void Seal(dmi::Batch& batch) {
     if (batch.rows() == 0) return;
@@ -199,6 +201,7 @@ CaptureStore::~CaptureStore() = default;
 void CaptureStore::Add(const CaptureRow& row) { impl_->Add(row); }
 void CaptureStore::Flush() { impl_->Flush(); }
 CaptureCounts CaptureStore::Close(std::chrono::milliseconds at_most) { return impl_->Close(at_most); }
+std::string CaptureStore::CauseOfLoss() const { return impl_->CauseOfLoss(); }
 
 int32_t BeginCaptureAttempt(const CaptureStoreSettings& settings) {
   const dmi::Warn warn = Checked(settings).warn;

@@ -143,7 +143,7 @@ struct CaptureCounts {
   int64_t in_files = 0;  // Written to the capture folder.
   int64_t sent = 0;      // Taken by the server, with those that earlier attempts left in the spool.
   int64_t spooled = 0;   // Still waiting for the server.
-  int64_t lost = 0;      // Kept from a sink by the spool's limit or a failed write.
+  int64_t lost = 0;      // Kept from a sink by the spool's limit, a failed write or a damaged file.
 };
 
 // One line for the end of a run. It names the command that sends what is left, if anything is.
@@ -175,6 +175,8 @@ class CaptureStore {
   // Flushes, and sends for as long as the server takes rows, but `at_most`. Nothing may be added
   // afterwards.
   CaptureCounts Close(std::chrono::milliseconds at_most = std::chrono::hours(1));
+  // Why rows were first lost. Empty while none is. From any thread.
+  std::string CauseOfLoss() const;
 
  private:
   class Impl;
