@@ -39,9 +39,9 @@ Launch FindLaunch(Session& session, JobOptions& job) {
   if (bytes.size() == kMostInput)
     throw Error("{} is too long for a script, and has no argument dump in its first 16 MiB", input);
 
-  job = ReadDirectives(session);
-  Shell shell(session, EnvironmentOf(job));
+  Shell shell(session);
   Launch launch = IsFlagList(*text) ? shell.FollowFlagList() : shell.FollowScript();
+  job = ReadRequest(session, launch.job);
   ReadLaunchers(launch, job);
   return launch;
 }

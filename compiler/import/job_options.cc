@@ -172,20 +172,38 @@ void AddExportedVariables(const Launch& launch, JobOptions& options) {
 
 }  // namespace
 
-JobOptions ReadDirectives(Session& session) {
-  JobOptions options;
-  const std::string_view text = session.report.Text(0);
+std::vector<Directive> FindDirectives(Report& report, std::string_view script, Place start) {
+  std::vector<Directive> directives;
   bool is_past_commands = false;
-  for (const std::string_view line : Split(text, "\n")) {
+  for (const std::string_view line : Split(script, "\n")) {
     is_past_commands |= !Trim(line).empty() && !Trim(line).starts_with('#');
+    // From here on they may belong to a job that the script writes.
+    if (is_past_commands &&
+        (line.find("<<") != std::string_view::npos || line.find("#!/") != std::string_view::npos))
+      break;
     if (!IsAmong(line.substr(0, line.find_first_of(" \t")), "#SBATCH #PBS #COBALT")) continue;
-    const Place place{.offset = static_cast<int>(line.data() - text.data())};
+    const Place place = start.After(line.data() - script.data());
     if (is_past_commands) {
-      session.report.Warn(place, "late-directive",
-                          "a scheduler ignores directives after the first command, and so does the importer");
+      report.Warn(place, "late-directive",
+                  "a scheduler ignores directives after the first command, and so does the importer");
       break;
     }
-    ReadDirective(DirectiveWords(line.substr(1)), place, options);
+    directives.push_back({DirectiveWords(line.substr(1)), place});
+  }
+  return directives;
+}
+
+JobOptions ReadRequest(const Session& session, const JobRequest& request) {
+  JobOptions options;
+  for (const Directive& directive : request.directives)
+    ReadDirective(directive.words, directive.place, options);
+  if (request.command_line) {
+    // Even a value that is not known replaces the directive's.
+    JobOptions overrides;
+    ReadDirective(request.command_line->words, request.command_line->place, overrides);
+    for (const auto& [resource, choice] : overrides.choices) options.choices[resource] = choice;
+    options.schedulers.merge(overrides.schedulers);
+    if (!overrides.container_runtime.empty()) options.container_runtime = overrides.container_runtime;
   }
   const auto& given = session.request.environment;
   for (const char* name : {"SLURM_NNODES", "SLURM_JOB_NUM_NODES"}) {

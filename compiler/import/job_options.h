@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "compiler/import/session.h"
@@ -44,8 +45,10 @@ struct JobOptions {
   }
 };
 
-// Those before the input's first command, which are all that a scheduler reads.
-JobOptions ReadDirectives(Session& session);
+// Those before the script's first command, which are all that a scheduler reads.
+std::vector<Directive> FindDirectives(Report& report, std::string_view script, Place start);
+
+JobOptions ReadRequest(const Session& session, const JobRequest& request);
 
 // What the scheduler would put in the environment.
 JobEnvironment EnvironmentOf(const JobOptions& options);
@@ -53,7 +56,7 @@ JobEnvironment EnvironmentOf(const JobOptions& options);
 // The launchers' options replace the directives', where they are known.
 void ReadLaunchers(const Launch& launch, JobOptions& options);
 
-// What the words before pretrain_gpt.py show of how its ranks start.
+// What the words before the entry point show of how its ranks start.
 struct Start {
   bool has_task_launcher = false;  // srun or mpirun.
   bool has_torchrun = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -24,10 +25,24 @@ struct JobEnvironment {
   std::set<std::string> prefixes;  // Of those whose values are not known.
 };
 
+// Options for a scheduler, after its name: "SBATCH", "PBS" or "COBALT".
+struct Directive {
+  std::vector<std::string> words;
+  Place place;
+};
+
+// What a job asks of its scheduler.
+struct JobRequest {
+  std::vector<Directive> directives;
+  std::optional<Directive> command_line;  // Of `sbatch`, which overrides them.
+};
+
 // One start of Megatron-LM. Any of its texts may hold unknowns.
 struct Launch {
   Place place;
-  std::vector<std::string> launcher;   // The words before pretrain_gpt.py, outermost first.
+  JobRequest job;
+  std::string renamed_entry_point;     // Empty for pretrain_gpt.py.
+  std::vector<std::string> launcher;   // The words before the entry point, outermost first.
   std::vector<std::string> arguments;  // Those after it.
   std::map<std::string, Place> flag_places;
   std::map<std::string, std::string> environment;

@@ -33,6 +33,11 @@ void TranslateBlend(const Translation& run, const GivenFlag& flag) {
     run.draft.Parse("data.paths", words[0], run.Because(flag.name));
     return;
   }
+  for (const std::string& word : words) {
+    if (std::ranges::none_of(run.session.unknowns.In(word), &Unknown::may_be_list)) continue;
+    run.draft.Parse("data.paths", word, run.Because(flag.name));
+    return;
+  }
   const bool is_weighted = words.size() > 1 && is_number(words[0]);
   if (is_weighted && words.size() % 2 == 1) {
     run.session.report.Fail(flag.place, "bad-flag",

@@ -62,8 +62,8 @@ std::string Unknowns::Make(Unknown unknown) {
   unknown.cause.clear();
   for (const size_t number : causes) unknown.cause += Marker(number);
 
-  std::string identity =
-      fmt::format("{} {} {}", static_cast<int>(unknown.kind), unknown.starts_list, unknown.name);
+  std::string identity = fmt::format("{} {} {} {}", static_cast<int>(unknown.kind), unknown.starts_list,
+                                     unknown.may_be_list, unknown.name);
   if (!unknown.IsVariable() && unknown.kind != Unknown::Kind::kArgument)
     identity += fmt::format(" {} {} {}", unknown.place.file, unknown.place.offset, unknown.cause);
   if (const auto found = markers_.find(identity); found != markers_.end()) return found->second;

@@ -29,6 +29,7 @@ struct Unknown {
   std::string cause;
   std::string holder;        // The first variable that was given this value.
   bool starts_list = false;  // The X in X="$X more", which is more likely empty than a path.
+  bool may_be_list = false;  // An unread file may have set it, and it is expanded into any number of words.
 
   bool IsVariable() const { return kind == Kind::kUnset || kind == Kind::kProvided; }
 };

@@ -204,6 +204,32 @@ def test_an_unknown_start_of_a_blend_is_no_path(script, tmp_path):
     assert "`--data-path` depends on" in refusal(tmp_path, f"{script}\n{launch}")
 
 
+@pytest.mark.parametrize(
+    ("script", "blend"),
+    [
+        ("", "${BLEND[@]}"),
+        ("", '"${BLEND[@]}"'),
+        ("", '"${BLEND[*]}"'),
+        ("", "$BLEND"),
+        ("", '/data/"${BLEND[@]}"'),
+        ("COPY=($BLEND)", '"${COPY[@]}"'),
+        ("COPY=$BLEND", "$COPY"),
+        ('torchrun() { eval "command torchrun $*"; }', '"$BLEND"'),
+    ],
+)
+def test_a_blend_from_an_unread_file_is_not_one_path(script, blend, tmp_path):
+    script = f"source /no/file\n{script}"
+    launch = LAUNCH.replace("--mock-data", f"--data-path {blend}")
+    errors = refusal(tmp_path, f"{script}\n{launch}")
+    assert "`--data-path` depends on" in errors
+    assert "--env BLEND=VALUE" in errors
+
+
+@pytest.mark.parametrize(("blend", "path"), [('"$DATA"', "${DATA}"), ("$ROOT/web", "${ROOT}/web")])
+def test_one_path_from_an_unread_file_stays(blend, path, tmp_path):
+    assert data_of(tmp_path, "source /no/file", f"{blend} --save $SAVES")[0]["paths"] == [path]
+
+
 def test_a_variable_that_only_another_branch_sets_is_empty(tmp_path):
     _, messages = imported(tmp_path, f'if [ "$MOE" = 1 ]; then MORE="--num-experts 4"; fi\n{LAUNCH} $MORE')
     assert "`$MORE` is taken to be empty, as nothing that runs before this sets it" in messages
@@ -218,7 +244,7 @@ def test_a_read_only_variable_keeps_its_value(tmp_path):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("sbatch job.sh", "hands over to `sbatch`"),
+        ("sbatch job.sh", "hands over to `job.sh`"),
         ("ssh node 'python pretrain_gpt.py --bf16'", "hands over to `ssh`"),
         ("echo python pretrain_gpt.py --bf16", "found no launch"),
         (f"[ $# = 2 ] ||\n  exit 1\n{LAUNCH}", "run.sh:2:3: error: the script exits here"),

@@ -85,6 +85,10 @@ void Shell::Merge(const State& other, Place place, const std::string& cause) {
   if (!other.ignores_case.is_known() || state_.ignores_case.value != other.ignores_case.value)
     state_.ignores_case = Truth::Open(differs("`nocasematch`"));
   if (state_.folder != other.folder) state_.folder = differs("the working folder");
+  std::erase_if(state_.written_scripts, [&other](const auto& script) {
+    return !other.written_scripts.contains(script.first) ||
+           other.written_scripts.at(script.first) != script.second;
+  });
   if (state_.output != other.output) state_.output = differs("the output");
   if (!state_.status.is_known() || !other.status.is_known() || state_.status.value != other.status.value)
     state_.status = Truth::Open(cause);
@@ -112,6 +116,7 @@ void Shell::Subshell(const Action& action) {
   parked_.resize(parked);
   outer.status = std::move(state_.status);
   outer.output = std::move(state_.output);
+  outer.written_scripts = std::move(state_.written_scripts);
   state_ = std::move(outer);
 }
 

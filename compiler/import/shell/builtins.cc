@@ -96,13 +96,13 @@ void Shell::Leave(const Fields& words) {
   if (words[0] == "exit") exit_ = place_;
 }
 
-void Shell::Eval(const std::string& code) {
+void Shell::RunComposed(const std::string& code, const std::string& runner) {
   for (const std::string_view command : Split(code, ";\n")) {
     const std::string_view text = Trim(command);
     const size_t end = text.find_first_of("= \t");
     const bool assigns = end != std::string_view::npos && text[end] == '=';
     if (assigns ? HasUnknown(text.substr(0, end)) : HasUnknown(text) && Trim(WithoutUnknowns(text)).empty()) {
-      WarnOfUnknownSettings("eval");
+      WarnOfUnknownSettings(runner);
       break;
     }
   }
@@ -214,7 +214,7 @@ bool Shell::RunBuiltin(const Fields& words, const std::optional<std::string>& in
     return true;
   }
   if (name == "eval") {
-    Eval(Join(rest, " "));
+    RunComposed(Join(rest, " "), name);
     return true;
   }
   state_.status = {};

@@ -103,11 +103,13 @@ void Shell::SplitFields(const Pieces& pieces, Fields& fields) {
   bool is_begun = false;
   bool is_pattern = false;
   bool is_split = false;
+  bool is_quoted = false;
   bool ended_at_blank = false;
   const auto finish = [&] {
     if (!std::exchange(is_begun, false)) return;
     Spend(4);
     SpendOnText(field.size());
+    if (!is_quoted) field = AsPossibleList(field);
     const bool names_files = std::exchange(is_pattern, false) && field.find('/') != std::string::npos;
     fields.push_back(names_files ? Output("the list of files that match the pattern") : field);
     // A variable from the environment is taken to be one word.
@@ -126,6 +128,7 @@ void Shell::SplitFields(const Pieces& pieces, Fields& fields) {
       if (!piece.splits || separators.find(c) == std::string::npos) {
         field += c;
         is_split = piece.splits;
+        is_quoted = piece.is_quoted;
         is_begun = true;
         is_pattern |= !piece.is_quoted && (c == '*' || c == '?');
         ended_at_blank = false;
@@ -189,12 +192,8 @@ Shell::Pieces Shell::PiecesOf(const Word& word) {
 
 std::string Shell::Substitute(const Part& part) {
   if (part.text == "process") return Output("the process substitution");
-  const bool was_capturing = std::exchange(is_capturing_, true);
   const bool noted_flags = std::exchange(notes_flags_, true);
-  std::string outer = std::exchange(state_.output, "");
-  Subshell([&] { Run(*part.command); });
-  std::string output = std::exchange(state_.output, std::move(outer));
-  is_capturing_ = was_capturing;
+  std::string output = OutputOf([&] { Subshell([&] { Run(*part.command); }); });
   notes_flags_ = noted_flags;
   output.erase(output.find_last_not_of('\n') + 1);
   return output;

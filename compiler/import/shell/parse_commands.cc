@@ -329,7 +329,13 @@ bool Parser::TakeRedirection(Command& command) {
     Word target = NeedWord();
     const bool is_descriptor =
         symbol == ">&" && target[0].text.find_first_not_of("0123456789-") == std::string::npos;
-    if (symbol[0] != '<' && !is_descriptor) command.outputs.push_back(std::move(target));
+    if (symbol == "<") command.input_file = std::make_shared<Word>(target);
+    if (symbol[0] == '<' || is_descriptor) return true;
+    if (is_standard_output) {
+      command.output_file = command.outputs.size();
+      command.appends_output = symbol.ends_with(">>");
+    }
+    command.outputs.push_back(std::move(target));
     return true;
   }
   at_ = start;

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "compiler/config/text.h"
+#include "compiler/import/entry_points.h"
 #include "compiler/import/files.h"
+#include "compiler/import/job_options.h"
 #include "compiler/import/shell/shell.h"
 #include "schema/error.h"
 
@@ -23,9 +25,10 @@ constexpr std::string_view kFileTools =
 // A script goes on as if these had worked.
 constexpr std::string_view kChores = "chmod conda cp ln micromamba mkdir ml module mv rm sleep spack touch";
 
-bool IsTrainer(const std::string& word) {
-  const std::string name = BaseName(word);
-  return name.starts_with("pretrain_gpt") && name.ends_with(".py") && word.find(' ') == std::string::npos;
+// A word that may stand before a program without changing what it does.
+bool IsPrefix(const std::string& word) {
+  return IsAmong(word, "command env exec nohup") ||
+         (word.find('=') != std::string::npos && NameSize(word) == word.find('='));
 }
 
 }  // namespace
@@ -41,8 +44,15 @@ void Shell::RunProgram(const Fields& words, const std::optional<std::string>& in
   // What these print for `eval` only sets up Python.
   if (IsAmong(name, "conda mamba micromamba") && std::ranges::find(words, "hook") != words.end()) return;
   NoteWrites(words);
-  const auto trainer = std::ranges::find_if(words, IsTrainer);
-  const bool may_launch = !IsAmong(name, kFileTools) && name != "sbatch" && name != "qsub";
+  const auto trainer = std::ranges::find_if(words, IsGptEntryPoint);
+  const auto program = std::ranges::find_if_not(words, IsPrefix);
+  const bool submits = program != words.end() && BaseName(*program) == "sbatch";
+  if (submits) {
+    InChildShell({words.begin(), program}, {*program},
+                 [&] { NoteSubmission({program + 1, words.end()}, input); });
+  }
+  const bool may_launch = !IsAmong(name, kFileTools) && !submits && name != "qsub";
+  const size_t launches_before = launch_count_;
   for (size_t i = 0; may_launch && i < words.size(); ++i) {
     if (words.begin() + i == trainer && i + 1 < words.size()) {
       RecordLaunch({words.begin(), trainer}, {trainer + 1, words.end()});
@@ -51,11 +61,14 @@ void Shell::RunProgram(const Fields& words, const std::optional<std::string>& in
       if (name == "exec") state_.flow = Flow::kExit;
       return;
     }
-    if (trainer == words.end() && FollowShell(words, i, input)) return;
+    if (trainer == words.end() && FollowShell(words, i, input)) {
+      if (launch_count_ == launches_before) RecordRenamedLaunch(words);
+      return;
+    }
   }
+  if (may_launch) RecordRenamedLaunch(words);
   const bool is_unknown = HasUnknown(name);
-  if ((is_unknown || IsAmong(name, "sbatch qsub ssh pdsh")) && dead_ends_.size() < 4)
-    dead_ends_.emplace_back(place_, is_unknown ? words[0] : name);
+  if (is_unknown || IsAmong(name, "qsub ssh pdsh")) NoteDeadEnd(is_unknown ? words[0] : name);
   const std::string result =
       Output(is_unknown ? "the command's result" : fmt::format("the result of `{}`", name.substr(0, 40)));
   Print(result);
@@ -87,7 +100,7 @@ bool Shell::FollowShell(const Fields& words, size_t at, const std::optional<std:
   }
   bool is_read = false;
   InChildShell(launcher, {words.begin() + operand, words.end()}, [&] { is_read = RunFile(words[operand]); });
-  if (!is_read && dead_ends_.size() < 4) dead_ends_.emplace_back(place_, unknowns_.Show(words[operand]));
+  if (!is_read) NoteDeadEnd(unknowns_.Show(words[operand]));
   return is_read;
 }
 
@@ -117,27 +130,34 @@ void Shell::InChildShell(const Fields& launcher, const Fields& arguments, const 
   launcher_.resize(outer_size);
 }
 
-// Returns whether it could be read.
-bool Shell::RunFile(const std::string& path) {
+// Its number in the report, if it can be read.
+std::optional<int> Shell::LoadFile(const std::string& path) {
   Spend(200);
   const auto file = FindFile(unknowns_.Show(Absolute(path)), session_.request);
-  if (!file || is_directory(*file) || IsWritten(path)) return false;
+  if (!file || is_directory(*file) || IsWritten(path)) return std::nullopt;
   const std::string name = file->lexically_normal();
   if (!files_.contains(name)) {
     std::optional<std::string> text;
     try {
       text = DecodeText(ReadStart(*file, kLongestScript));
     } catch (const Error&) {
-      return false;
+      return std::nullopt;
     }
     Spend(text ? text->size() : kLongestScript);
-    if (!text || text->size() == kLongestScript) return false;
+    if (!text || text->size() == kLongestScript) return std::nullopt;
     files_[name] = report_.AddFile(name, std::move(*text));
   }
+  return files_[name];
+}
+
+// Returns whether it could be read.
+bool Shell::RunFile(const std::string& path) {
+  const std::optional<int> file = LoadFile(path);
+  if (!file) return false;
   const Variable outer =
-      std::exchange(state_.variables["BASH_SOURCE"], {{{0, HasUnknown(path) ? path : name}}});
+      std::exchange(state_.variables["BASH_SOURCE"], {{{0, HasUnknown(path) ? path : report_.Name(*file)}}});
   const size_t parked = parked_.size();
-  RunCode(report_.Text(files_[name]), {.file = files_[name], .offset = 0});
+  RunCode(report_.Text(*file), {.file = *file, .offset = 0});
   if (state_.flow == Flow::kReturn) state_.flow = Flow::kOnward;
   Rejoin(parked, Flow::kReturn);
   state_.variables["BASH_SOURCE"] = outer;
@@ -163,19 +183,47 @@ void Shell::Source(const Fields& words) {
   if (words.size() > 2) state_.arguments = arguments;
 }
 
-void Shell::RecordLaunch(const Fields& launcher, const Fields& arguments) {
+void Shell::RecordRenamedLaunch(const Fields& words) {
+  Spend(8 * words.size());
+  const std::optional<EntryPoint> entry = FindEntryPoint(words);
+  if (!entry) return;
+  const auto word = words.begin() + entry->position;
+  const std::string name = unknowns_.Show(BaseName(*word)).substr(0, 100);
+  switch (entry->kind) {
+    case EntryPoint::Kind::kRenamed:
+      RecordLaunch({words.begin(), word}, {word + 1, words.end()}, name);
+      break;
+    case EntryPoint::Kind::kOtherModel: other_model_.emplace(place_, name); break;
+    case EntryPoint::Kind::kUnknown: NoteDeadEnd(*word); break;
+    case EntryPoint::Kind::kUnrecognised: unrecognised_.emplace(place_, name); break;
+  }
+}
+
+bool Shell::LaunchesGpt() const {
+  return std::ranges::any_of(launches_,
+                             [](const Launch& launch) { return launch.renamed_entry_point.empty(); });
+}
+
+void Shell::RecordLaunch(const Fields& launcher, const Fields& arguments,
+                         const std::string& renamed_entry_point) {
   ++launch_count_;
   Launch launch{.place = place_,
+                .job = job_request_,
+                .renamed_entry_point = renamed_entry_point,
                 .launcher = launcher_,
                 .arguments = arguments,
                 .flag_places = flag_places_,
                 .folder = state_.folder,
                 .follows_unread_file = has_unread_file_};
   launch.launcher.insert(launch.launcher.end(), launcher.begin(), launcher.end());
+  for (const Directive& directive : job_request_.directives) Spend(20 * directive.words.size());
   Spend(1000 + 8 * flag_places_.size() + launches_.size() * arguments.size());
   // One run is often started once for each node, with another rank. Only its size tells two apart.
-  const auto size_of = [](const Launch& one) {
+  const auto size_of = [this](const Launch& one) {
     std::string size;
+    for (const Directive& directive : one.job.directives) Spend(20 * directive.words.size());
+    if (const JobOptions job = ReadRequest(session_, one.job); job.Find(Resource::kNodes) != nullptr)
+      size = job.Find(Resource::kNodes)->value + " ";
     for (size_t i = 0; i < one.launcher.size(); ++i) {
       const std::string option = Folded(one.launcher[i].substr(0, one.launcher[i].find('=')));
       if (!IsAmong(option, "nnodes nprocpernode")) continue;
@@ -185,7 +233,8 @@ void Shell::RecordLaunch(const Fields& launcher, const Fields& arguments) {
     return size;
   };
   const auto is_same = [&](const Launch& known) {
-    return known.arguments == arguments && size_of(known) == size_of(launch);
+    return known.renamed_entry_point == renamed_entry_point && known.arguments == arguments &&
+           size_of(known) == size_of(launch);
   };
   if (std::ranges::any_of(launches_, is_same)) return;
   for (const std::string& name : state_.exported) {

@@ -27,8 +27,7 @@ void Shell::Run(const Command& command) {
   const bool was_capturing = is_capturing_;
   is_capturing_ &= !command.redirects_output;
   Spend(25);
-  if (!command.outputs.empty()) NoteRedirections(command);
-  Dispatch(command);
+  command.outputs.empty() ? Dispatch(command) : RunRedirected(command);
   is_capturing_ = was_capturing;
   place_ = outer;
 }
@@ -99,6 +98,14 @@ void Shell::RunPipeline(const Command& pipeline) {
     Subshell([&] { Run(pipeline.children[0]); });
     const std::string sum = std::exchange(state_.output, std::move(outer));
     if (!RunPrinter({"bc"}, sum)) Print(Output("the output of `bc`"));
+    return;
+  }
+  if (pipeline.children.size() == 2 && !last.empty() && last[0].size() == 1 && last[0][0].IsBare("sbatch")) {
+    Command submission = pipeline.children[1];
+    const std::string script = OutputOf([&] { Subshell([&] { Run(pipeline.children[0]); }); });
+    submission.input =
+        std::make_shared<Word>(Word{{.place = place_.Roughly(), .is_quoted = true, .text = script}});
+    Subshell([&] { Run(submission); });
     return;
   }
   const bool was_capturing = std::exchange(is_capturing_, false);
@@ -207,8 +214,10 @@ void Shell::RunSimple(const Command& command) {
   // What a script prints about its flags is not where they are set.
   const bool prints = !command.words.empty() && IsAmong(command.words[0][0].text, "echo printf");
   const bool noted_flags = std::exchange(notes_flags_, is_capturing_ || !prints);
-  const Fields words = Expand(command.words);
+  Fields words = Expand(command.words);
   notes_flags_ = noted_flags;
+  if (command.input_file && !words.empty() && words[0] == "sbatch")
+    words.push_back(ExpandText(*command.input_file));
 
   if (words.empty()) {
     RunAssignments(command);

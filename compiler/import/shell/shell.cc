@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "compiler/config/text.h"
+#include "compiler/import/job_options.h"
 #include "compiler/import/shell/parser.h"
 
 namespace mplan::importer {
@@ -14,18 +17,28 @@ constexpr size_t kLongestText = size_t{4} << 20;
 
 }  // namespace
 
-Shell::Shell(Session& session, JobEnvironment job) : session_(session), job_(std::move(job)) {
+Shell::Shell(Session& session) : session_(session) {
+  EnterJob({.directives = FindDirectives(report_, report_.Text(0), {.offset = 0})});
   state_.script = report_.Name(0);
   // Other bytes could pass for the marker of an unknown.
   for (const std::string& word : session.request.arguments) state_.arguments.push_back(ToValidUtf8(word));
   state_.variables["IFS"].items[0] = " \t\n";
-  std::map<std::string, std::string> environment = session.request.environment;
-  environment.merge(job_.variables);
+  const std::map<std::string, std::string>& environment = session.request.environment;
   for (const auto& [name, value] : environment) {
     state_.variables[name].items[0] = value;
     state_.exported.insert(name);
   }
-  state_.folder = environment.contains("PWD") ? environment["PWD"] : Absent("PWD", {});
+  state_.folder = environment.contains("PWD") ? environment.at("PWD") : Absent("PWD", {});
+}
+
+void Shell::EnterJob(JobRequest request) {
+  job_request_ = std::move(request);
+  job_ = EnvironmentOf(ReadRequest(session_, job_request_));
+  for (const auto& [name, value] : job_.variables) {
+    if (session_.request.environment.contains(name)) continue;
+    state_.variables[name] = {{{0, value}}};
+    state_.exported.insert(name);
+  }
 }
 
 void Shell::Spend(size_t work) {
@@ -53,6 +66,7 @@ State Shell::Snapshot() {
   }
   for (const std::string& argument : state_.arguments) SpendOnText(argument.size());
   for (const std::string& folder : state_.folders) SpendOnText(folder.size());
+  for (const auto& [path, text] : state_.written_scripts) SpendOnText(path.size() + text.size());
   SpendOnText(state_.output.size() + state_.folder.size());
   Spend(20 + 2 * (state_.functions.size() + state_.exported.size()));
   return state_;
@@ -68,6 +82,18 @@ void Shell::Print(const std::string& text) {
   SpendOnText(state_.output.size());
 }
 
+std::string Shell::OutputOf(const Action& action) {
+  const bool was_capturing = std::exchange(is_capturing_, true);
+  std::string outer = std::exchange(state_.output, "");
+  action();
+  is_capturing_ = was_capturing;
+  return std::exchange(state_.output, std::move(outer));
+}
+
+void Shell::NoteDeadEnd(const std::string& command) {
+  if (dead_ends_.size() < 4) dead_ends_.emplace_back(place_, command);
+}
+
 void Shell::WarnOfUnread(const std::string& what, const std::string& hint) {
   has_unread_file_ = true;
   report_.Warn(place_, "unread-file", what + ", so what it sets is not known", {hint});
@@ -81,6 +107,7 @@ void Shell::WarnOfUnknownSettings(const std::string& builtin) {
 Launch Shell::FollowScript() {
   state_.variables["BASH_SOURCE"].items[0] = state_.script;
   RunCode(report_.Text(0), {.offset = 0});
+  FollowSubmissions();
   return ChooseLaunch();
 }
 
@@ -102,10 +129,21 @@ Launch Shell::ChooseLaunch() {
     report_.Note("taken not to stop the script: the check at " +
                  Join({guards_.begin(), guards_.end()}, ", "));
   if (launches_.empty()) RefuseNoLaunch();
+  // Beside pretrain_gpt.py, another program with its flags is a tool, such as a converter.
+  if (LaunchesGpt())
+    std::erase_if(launches_, [](const Launch& launch) { return !launch.renamed_entry_point.empty(); });
 
   const auto chosen = static_cast<size_t>(session_.request.launch);
-  if (chosen == 0 && launches_.size() == 1) return WithoutListStarts(launches_[0]);
-  if (chosen > 0 && chosen <= launches_.size()) return WithoutListStarts(launches_[chosen - 1]);
+  if (chosen == 0 ? launches_.size() == 1 : chosen <= launches_.size()) {
+    const Launch& launch = launches_[chosen == 0 ? 0 : chosen - 1];
+    if (!launch.renamed_entry_point.empty()) {
+      report_.Warn(launch.place, "renamed-entry-point",
+                   fmt::format("`{}` is read as pretrain_gpt.py, since it gets Megatron-LM's flags",
+                               launch.renamed_entry_point),
+                   {"check whether its own code changes the model, the loss or the data"});
+    }
+    return WithoutListStarts(launch);
+  }
   Diagnostic fault{.location = report_.Locate(launches_.back().place),
                    .code = "several-launches",
                    .message = chosen > 0
@@ -137,10 +175,19 @@ void Shell::RefuseNoLaunch() const {
   Diagnostic fault{.location = report_.Locate({}),
                    .code = "no-launch",
                    .message = "found no launch of pretrain_gpt.py, no list of flags and no argument dump"};
-  if (state_.flow == Flow::kExit && exit_) {
+  if (other_model_) {
+    fault.location = report_.Locate(other_model_->first);
+    fault.message =
+        fmt::format("the script launches `{}`, which does not pre-train a GPT model", other_model_->second);
+  } else if (state_.flow == Flow::kExit && exit_) {
     fault.location = report_.Locate(*exit_);
     fault.message = "the script exits here, before it launches pretrain_gpt.py";
     fault.hints.emplace_back("if it needs arguments, give them after its name");
+  }
+  if (unrecognised_) {
+    fault.notes.push_back(
+        fmt::format("{} starts `{}`, but not with Megatron-LM's flags for a batch and a length or rate",
+                    report_.Where(unrecognised_->first), unrecognised_->second));
   }
   for (const auto& [place, command] : dead_ends_) {
     if (HasUnknown(command)) {

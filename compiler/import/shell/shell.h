@@ -19,7 +19,7 @@ using Fields = std::vector<std::string>;
 
 class Shell {
  public:
-  Shell(Session& session, JobEnvironment job);
+  explicit Shell(Session& session);
 
   // These evaluate the session's input. They refuse one without a launch, or with several to choose from.
   Launch FollowScript();
@@ -45,6 +45,9 @@ class Shell {
   State Snapshot();
   std::string Output(const std::string& description);
   void Print(const std::string& text);
+  std::string OutputOf(const Action& action);
+  void EnterJob(JobRequest request);
+  void NoteDeadEnd(const std::string& command);
   void WarnOfUnread(const std::string& what, const std::string& hint);
   void WarnOfUnknownSettings(const std::string& builtin);
   Launch ChooseLaunch();
@@ -56,6 +59,7 @@ class Shell {
   std::optional<std::string> Read(const std::string& name, int64_t index, Place place);
   Fields ReadAll(const std::string& name, Place place);
   std::optional<std::string> ReadSpecial(const std::string& name, Place place);
+  std::string AsPossibleList(const std::string& word);
   size_t CountedArguments();
   bool MayChange(const std::string& name);
   void MarkListStart(const std::string& name, std::string& value);
@@ -123,7 +127,7 @@ class Shell {
   bool RunBuiltin(const Fields& words, const std::optional<std::string>& input);
   bool RunPrinter(const Fields& words, const std::optional<std::string>& input);
   void Leave(const Fields& words);
-  void Eval(const std::string& code);
+  void RunComposed(const std::string& code, const std::string& runner);
   void Set(const Fields& words);
   void Shift(int64_t count);
   void Shopt(const Fields& words);
@@ -136,14 +140,25 @@ class Shell {
   void RunProgram(const Fields& words, const std::optional<std::string>& input);
   bool FollowShell(const Fields& words, size_t at, const std::optional<std::string>& input);
   void InChildShell(const Fields& launcher, const Fields& arguments, const Action& action);
+  std::optional<int> LoadFile(const std::string& path);
   bool RunFile(const std::string& path);
   void Source(const Fields& words);
-  void RecordLaunch(const Fields& launcher, const Fields& arguments);
+  void RecordRenamedLaunch(const Fields& words);
+  void RecordLaunch(const Fields& launcher, const Fields& arguments,
+                    const std::string& renamed_entry_point = "");
+  bool LaunchesGpt() const;
+
+  // submissions.cc
+  struct Submission;
+  void NoteSubmission(const Fields& words, const std::optional<std::string>& input);
+  void FollowSubmissions();
+  void Follow(const Submission& submission);
+  void PassOnVariables(const std::string& list);
 
   // writes.cc
   std::string FileIdentity(const std::string& path);
   void NoteWrite(const std::string& path);
-  void NoteRedirections(const Command& command);
+  void RunRedirected(const Command& command);
   void NoteWrites(const Fields& words);
   bool IsWritten(const std::string& path);
 
@@ -154,9 +169,20 @@ class Shell {
     std::string cause;
   };
 
+  // A call of `sbatch`, and all that its job starts from.
+  struct Submission {
+    Fields words;  // After `sbatch`.
+    std::optional<std::string> input;
+    State state;
+    Place place;
+    std::map<std::string, Place> flag_places;
+    bool follows_unread_file = false;
+  };
+
   Session& session_;
   Report& report_ = session_.report;
   Unknowns& unknowns_ = session_.unknowns;
+  JobRequest job_request_;
   JobEnvironment job_;
   State state_;
   std::vector<Parked> parked_;
@@ -172,6 +198,7 @@ class Shell {
 
   Fields launcher_;  // The words that led to this shell.
   std::map<std::string, Place> flag_places_;
+  std::vector<Submission> submissions_;  // Not yet followed.
   std::vector<Launch> launches_;
   size_t launch_count_ = 0;  // Repeats included.
 
@@ -180,7 +207,9 @@ class Shell {
   std::set<std::string> guards_;
   bool has_unread_file_ = false;
   std::optional<Place> exit_;
-  std::vector<std::pair<Place, std::string>> dead_ends_;  // Commands that might hide the launch.
+  std::vector<std::pair<Place, std::string>> dead_ends_;       // Commands that might hide the launch.
+  std::optional<std::pair<Place, std::string>> other_model_;   // An entry point that trains no GPT.
+  std::optional<std::pair<Place, std::string>> unrecognised_;  // One without Megatron-LM's flags.
 };
 
 }  // namespace mplan::importer

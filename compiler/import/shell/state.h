@@ -60,8 +60,9 @@ struct State {
   bool has_users_arguments = true;
   bool has_split_arguments = false;  // As by `set`, so that those after a list have no known position.
   std::string folder;
-  std::vector<std::string> folders;  // Left by pushd.
-  std::string output;                // So far, of the innermost command substitution.
+  std::vector<std::string> folders;                    // Left by pushd.
+  std::string output;                                  // So far, of the innermost command substitution.
+  std::map<std::string, std::string> written_scripts;  // Their texts, by absolute path.
   Truth status;
   Flow flow = Flow::kOnward;
   int64_t loops_to_leave = 0;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -75,7 +76,10 @@ struct Command {
   std::vector<Command> children;
   std::shared_ptr<Word> input;  // A here-document or here-string.
   std::vector<Word> outputs;    // The files that its redirections write.
+  std::shared_ptr<Word> input_file;
   bool redirects_output = false;
+  std::optional<size_t> output_file;  // Which of `outputs` takes the standard output.
+  bool appends_output = false;
 };
 
 // Of the variable name that the text starts with, or 0.

@@ -23,6 +23,15 @@ std::string Shell::Absent(const std::string& name, Place place) {
       {.kind = is_provided ? Unknown::Kind::kProvided : Unknown::Kind::kUnset, .name = name, .place = place});
 }
 
+// For a word that bash would split. The environment's variables are taken to be one word, but not a file's.
+std::string Shell::AsPossibleList(const std::string& word) {
+  if (!has_unread_file_ || !IsOneUnknown(word)) return word;
+  Unknown unknown = *unknowns_.In(word)[0];
+  if (unknown.kind != Unknown::Kind::kUnset) return word;
+  unknown.may_be_list = true;
+  return unknowns_.Make(std::move(unknown));
+}
+
 // How many come before the first that may be any number of words.
 size_t Shell::CountedArguments() {
   Spend(state_.arguments.size() / 4);
@@ -75,7 +84,7 @@ std::optional<std::string> Shell::Read(const std::string& name, int64_t index, P
 Fields Shell::ReadAll(const std::string& name, Place place) {
   if (!IsName(name)) return state_.arguments;
   const auto found = state_.variables.find(name);
-  if (found == state_.variables.end()) return {Absent(name, place)};
+  if (found == state_.variables.end()) return {AsPossibleList(Absent(name, place))};
   Fields items;
   for (const auto& [index, item] : found->second.items) {
     SpendOnText(item.size());

@@ -53,15 +53,29 @@ std::string Shell::FileIdentity(const std::string& path) {
 
 void Shell::NoteWrite(const std::string& path) {
   if (path == "/dev/null") return;
+  state_.written_scripts.erase(Absolute(path));
   if (std::string identity = FileIdentity(path); !identity.empty()) written_.insert(std::move(identity));
 }
 
-void Shell::NoteRedirections(const Command& command) {
+// What is printed to a file is kept if it starts as a job script must, since `sbatch` may be given that file.
+void Shell::RunRedirected(const Command& command) {
   const Truth status = state_.status;
   const bool noted_flags = std::exchange(notes_flags_, false);
-  for (const Word& target : command.outputs) NoteWrite(ExpandText(target));
+  Fields targets;
+  for (const Word& target : command.outputs) targets.push_back(ExpandText(target));
   notes_flags_ = noted_flags;
   state_.status = status;
+
+  const std::string path = command.output_file ? Absolute(targets[*command.output_file]) : "";
+  const auto earlier = state_.written_scripts.find(path);
+  std::string text = command.appends_output && earlier != state_.written_scripts.end() ? earlier->second : "";
+  for (const std::string& target : targets) NoteWrite(target);
+  if (path.empty() || path.starts_with("/dev/") || (command.appends_output && text.empty())) {
+    Dispatch(command);
+    return;
+  }
+  text += OutputOf([&] { Dispatch(command); });
+  if (text.starts_with("#!")) state_.written_scripts[path] = std::move(text);
 }
 
 void Shell::NoteWrites(const Fields& words) {
