@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "compiler/config/text.h"
+#include "compiler/import/idle_flags.h"
 #include "compiler/import/report.h"
+#include "compiler/import/restatements.h"
 
 namespace mplan::importer {
 namespace {
@@ -39,7 +41,7 @@ constexpr FlagRow ForExperts(FlagRow row) {
 
 // Of two rows that set one key, the later wins.
 constexpr FlagRow kRows[] = {
-    Copy("num-layers=", "model.layers"),
+    Copy("num-layers= encoder-num-layers=", "model.layers"),
     Copy("hidden-size=", "model.hidden"),
     Copy("num-attention-heads=", "model.heads"),
     Derive("group-query-attention num-query-groups= attention-head-type=multihead", "model.kv_heads",
@@ -51,7 +53,7 @@ constexpr FlagRow kRows[] = {
     Derive("vocab-size= tokenizer-type= tokenizer-model= vocab-file= merge-file= tokenizer-file= "
            "tokenizer-name-or-path=",
            "model.vocab", "See [Vocabulary](#vocabulary)."),
-    Copy("seq-length=", "model.seq_length"),
+    Copy("seq-length= encoder-seq-length=", "model.seq_length"),
     Copy("normalization=", "model.norm", "layernorm"),
     Copy("norm-epsilon= layernorm-epsilon=1e-5", "model.norm_epsilon"),
     Derive("swiglu openai-gelu no-bias-gelu-fusion use-te-activation-func", "model.activation",
@@ -77,10 +79,10 @@ constexpr FlagRow kRows[] = {
     ForExperts(Copy("moe-router-topk= top-k=", "model.moe.top_k", "2")),
     ForExperts(Derive("moe-ffn-hidden-size=", "model.ffn_hidden", "")),
     ForExperts(Switch("moe-router-pre-softmax", "model.moe.softmax", "before")),
-    ForExperts(Derive("moe-aux-loss-coeff=0 moe-router-load-balancing-type=aux_loss",
+    ForExperts(Derive("moe-aux-loss-coeff*0 moe-router-load-balancing-type*aux_loss",
                       "model.moe.balance_loss",
                       "Times layers / `top_k`, and taken for each sequence. The type may also be "
-                      "`seq_aux_loss` or `none`.")),
+                      "`seq_aux_loss` or `none`. Of several losses, only one may have a weight.")),
     ForExperts(Derive("moe-z-loss-coeff=0", "model.moe.z_loss", "Times layers.")),
 
     Copy("tensor-model-parallel-size= model-parallel-size=", "parallel.tensor"),
@@ -166,6 +168,7 @@ constexpr FlagRow kRows[] = {
     Remarked(Switch("eod-mask-loss", "data.documents.mask_end_loss", "true"),
              "The loss is the mean over the global batch's counted tokens. Megatron's is that only with "
              "`--calculate-per-token-loss`, so without it there is a note."),
+    Derive("null-tokenizer-eod-id=", "data.documents.end_token", ""),
     Derive("save= load= finetune no-load-optim pretrained-checkpoint=", "checkpoint.dir",
            "See [Checkpoints](#checkpoints)."),
     Copy("save-interval= persistent-save-interval=", "checkpoint.interval"),
@@ -275,48 +278,69 @@ constexpr FlagRow kRows[] = {
     Unsupported("dataloader-inter-document-masking",
                 "the loader's own document masks; `[data.documents]` goes by the end token"),
     Unsupported("fp4-format=", "FP4 training"),
-    Unsupported("rope-type=rope rotary-interleaved rotary-seq-len-interpolation-factor=1 no-rope-freq=",
+    Unsupported("rope-type=rope rotary-interleaved rotary-seq-len-interpolation-factor=1 no-rope-freq=0",
                 "another form of rotary positions"),
     Unsupported("window-size=", "sliding-window attention"),
     Unsupported("softmax-type=vanilla multi-latent-attention attention-output-gate qk-clip qk-l2-norm "
                 "experimental-attention-variant=",
                 "another form of attention"),
+    Unsupported("quick-geglu squared-relu xielu glu-activation= glu-linear-offset=0 "
+                "activation-func-clamp-value= onnx-safe=",
+                "another activation"),
     Unsupported(
-        "quick-geglu squared-relu xielu glu-activation= glu-linear-offset=0 activation-func-clamp-value=",
-        "another activation"),
-    Unsupported("apply-residual-connection-post-layernorm embed-layernorm enable-gpt-oss "
-                "enable-mhc-connections heterogeneous-layers-config-path= hybrid-layer-pattern= "
-                "hybrid-override-pattern= mtp-num-layers=0 spec* vocab-extra-ids=0",
-                "another architecture"),
+        "apply-residual-connection-post-layernorm embed-layernorm enable-gpt-oss "
+        "enable-mhc-connections heterogeneous-layers-config-path= hybrid-layer-pattern= "
+        "hybrid-override-pattern= mtp-num-layers=0 spec* vocab-extra-ids=0 "
+        "decoder-num-layers= decoder-seq-length= heterogeneous-layers-config-encoded-json= is-hybrid-model",
+        "another architecture"),
     Unsupported("fp32-residual-connection", "a residual stream in fp32"),
-    Unsupported("data-parallel-random-init embedding-init-method-std= init-method-xavier-uniform use-mup",
+    Unsupported("data-parallel-random-init embedding-init-method-std= init-method-xavier-uniform use-mup "
+                "mup-output-mult=1 no-initialization",
                 "another initialisation"),
     ForExperts(Unsupported("moe-layer-freq=1 expert-interval=1",
                            "a pattern of expert layers; `model.moe.every` gives the last of each group "
                            "experts, and Megatron-LM the first")),
     ForExperts(Unsupported(
-        "moe-expert-capacity-factor= moe-train-capacity-factor= moe-eval-capacity-factor= moe-min-capacity=",
+        "moe-expert-capacity-factor= moe-train-capacity-factor= moe-eval-capacity-factor= moe-min-capacity= "
+        "moe-expert-rank-capacity-factor=",
         "capacity for each micro-batch; `model.moe.capacity_factor` counts each sequence")),
     ForExperts(Unsupported("moe-expert-parallel-size=1 moe-loss-coeff= topk=", "DeepSpeed's experts")),
     ForExperts(Unsupported(
-        "balance-strategy=naive moe-apply-probs-on-input moe-input-jitter-eps= moe-latent-size= "
+        "balance-strategy=naive moe-apply-probs-on-input moe-input-jitter-eps=0 moe-latent-size= "
         "moe-router-enable-expert-bias moe-router-force-load-balancing moe-router-group-topk= "
-        "moe-router-num-groups= moe-router-score-function=softmax moe-router-topk-scaling-factor=1",
+        "moe-router-num-groups= moe-router-score-function=softmax moe-router-topk-scaling-factor=1 "
+        "moe-enable-routing-replay moe-router-force-biased=",
         "another router")),
     ForExperts(Unsupported("moe-shared-expert-intermediate-size=", "a shared expert")),
     Unsupported("optimizer=adam", "an optimizer other than AdamW"),
     Unsupported("decoupled-lr=", "a separate rate for the embeddings"),
-    Unsupported("weight-decay-incr-style=constant no-weight-decay-cond-type=",
+    Unsupported("weight-decay-incr-style=constant no-weight-decay-cond-type= apply-wd-to-qk-layernorm",
                 "another rule of weight decay"),
     Unsupported("step-batch-size-schedule*", "a batch size in steps; `[train.ramp_up]` grows it evenly"),
-    Unsupported("fim-data fim-rate=0 goldfish-loss sft skip-train", "another objective"),
-    Unsupported("iterations-to-skip*", "another order of samples"),
+    Unsupported("fim-data fim-rate=0 goldfish-loss sft skip-train freeze-all-layers "
+                "logits-load-dir= logits-save-dir= perform-rl-step",
+                "another objective"),
+    Unsupported("iterations-to-skip* mid-level-dataset-surplus=0.005 phase-transition-iterations=",
+                "another order of samples"),
+    Unsupported("allow-ambiguous-pad-tokens null-tokenizer-pad-id=-1 hybrid-context-parallel",
+                "padded or packed samples"),
+    Unsupported("tokenizer-metadata= tokenizer-special-tokens*",
+                "changes to the tokenizer; `model.vocab` gives its size"),
+    Unsupported("eval-global-batch-size= full-validation multiple-validation-sets start-eval-at-iter=0",
+                "another way to evaluate"),
+    Unsupported("te-precision-config-file= moe-dispatch-fwd-dtype=bf16 moe-combine-bwd-dtype=bf16",
+                "other precisions in parts of the model"),
+    Unsupported("ckpt-convert-format= ckpt-step= moe-use-upcycling override-ckpt-iteration=",
+                "another use of Megatron-LM's checkpoints"),
+    Unsupported("error-injection-rate=0 fake-process-group fault-injector-num-ranks= fault-injector-ranks=",
+                "faults or ranks that are only simulated"),
     Unsupported("data-impl=mmap|infer", "another format of dataset"),
     Unsupported("valid-data-path* test-data-path* valid-weighted-split-paths-path=",
                 "separate data for validation; `data.split` takes it from the training data"),
     Unsupported("data-args-path= per-split-data-args-path= train-weighted-split-paths-path=",
                 "a blend in a file; list it in `data.paths` and `data.weights`"),
-    Unsupported("deepspeed_config= yaml-cfg= use-checkpoint-args use-checkpoint-opt_param-scheduler",
+    Unsupported("deepspeed_config= yaml-cfg= use-checkpoint-args use-checkpoint-opt_param-scheduler "
+                "use-mp-args-from-checkpoint-args",
                 "settings from another file, which can override the flags"),
 };
 
@@ -331,6 +355,14 @@ std::vector<Flag> FlagsOf(const FlagRow& row) {
     flag.neutral_values = Words(spelling.substr(end + 1), "|");
   }
   return flags;
+}
+
+std::vector<const FlagRow*> AllRows() {
+  std::vector<const FlagRow*> rows;
+  for (const std::span<const FlagRow> part : {std::span<const FlagRow>(kRows), IdleRows()}) {
+    for (const FlagRow& row : part) rows.push_back(&row);
+  }
+  return rows;
 }
 
 std::string Spellings(const FlagRow& row) {
@@ -356,8 +388,8 @@ std::string CopyRemark(const FlagRow& row) {
 const std::vector<Flag>& KnownFlags() {
   static const std::vector<Flag> flags = [] {
     std::vector<Flag> all;
-    for (const FlagRow& row : kRows) {
-      for (Flag& flag : FlagsOf(row)) all.push_back(std::move(flag));
+    for (const FlagRow* row : AllRows()) {
+      for (Flag& flag : FlagsOf(*row)) all.push_back(std::move(flag));
     }
     return all;
   }();
@@ -374,6 +406,11 @@ const Flag* FindFlag(std::string_view spelling) {
   static const std::map<std::string, const Flag*> by_name = [] {
     std::map<std::string, const Flag*> all;
     for (const Flag& flag : KnownFlags()) all[FlagName(flag.name)] = &flag;
+    // Megatron-LM gives the switches that it derives from its config classes both spellings.
+    for (const Flag& flag : KnownFlags()) {
+      if (flag.name.starts_with("no-") && flag.arity == Flag::Arity::kNone)
+        all.emplace("disable" + FlagName(flag.name).substr(2), &flag);
+    }
     return all;
   }();
   const auto found = by_name.find(FlagName(spelling));
@@ -384,7 +421,8 @@ std::string FlagReference() {
   std::string mapped = "### Mapped\n\n| Flags | Key | Remarks |\n|---|---|---|\n";
   std::string harmless = "\n### Harmless\n\n| Flags | Why |\n|---|---|\n";
   std::string unsupported = "\n### Unsupported\n\n| Flags | They ask for |\n|---|---|\n";
-  for (const FlagRow& row : kRows) {
+  for (const FlagRow* each : AllRows()) {
+    const FlagRow& row = *each;
     if (row.key.empty()) {
       (row.verdict == Verdict::kHarmless ? harmless : unsupported) +=
           fmt::format("| {} | {} |\n", Spellings(row), row.remark);
@@ -393,7 +431,7 @@ std::string FlagReference() {
                             row.verdict == Verdict::kCopied ? CopyRemark(row) : std::string(row.remark));
     }
   }
-  return mapped + harmless + unsupported;
+  return mapped + harmless + unsupported + RestatementReference();
 }
 
 }  // namespace mplan::importer

@@ -18,7 +18,7 @@ struct FlagRow {
 
   Verdict verdict{};
   // Separated by spaces and without dashes in front. `name=` takes a value and `name*` several.
-  // `name=a|b` takes a value, of which a and b change nothing. `name?` is a switch that takes `=false` too.
+  // In `name=a|b` and `name*a|b`, a and b change nothing. `name?` is a switch that takes `=false` too.
   std::string_view flags;
   std::string_view key;
   std::string_view value;

@@ -5,15 +5,18 @@
 #include <algorithm>
 
 #include "compiler/config/text.h"
+#include "compiler/import/restatements.h"
 
 namespace mplan::importer {
 namespace {
 
 bool IsNeutral(const Flag& flag, const GivenFlag& given) {
-  return std::ranges::any_of(flag.neutral_values, [&given](const std::string& neutral) {
-    const std::optional<double> number = ParseNumber(neutral);
-    return number ? ParseNumber(given.values[0]) == number : Folded(given.values[0]) == Folded(neutral);
-  });
+  return given.values.size() == 1 &&
+         std::ranges::any_of(flag.neutral_values, [&given](const std::string& neutral) {
+           const std::optional<double> number = ParseNumber(neutral);
+           return number ? ParseNumber(given.values[0]) == number
+                         : Folded(given.values[0]) == Folded(neutral);
+         });
 }
 
 std::string DropHint(const std::string& name) {
@@ -58,6 +61,7 @@ Flags::Flags(Session& session, const Launch& launch, const std::map<std::string,
   const GivenFlag* experts = Find("num-experts");
   if (experts != nullptr && !Has("fmoefy") && ParseNumber(experts->values[0]).value_or(2) <= 1)
     given_.erase("num-experts");
+  EraseRestatements(given_);
   const bool is_dense = !Has("num-experts");
   std::erase_if(given_, [is_dense](const auto& entry) {
     const Flag& flag = *FindFlag(entry.first);
@@ -150,8 +154,7 @@ size_t Flags::ReadFlag(size_t at) {
     report.Fail(given.place, "bad-flag",
                 fmt::format("`{}` {} value", given.name, given.values.empty() ? "needs a" : "takes no"));
   } else {
-    const std::string name = FlagName(given.name);
-    given_[name] = std::move(given);
+    given_[FlagName(flag->name)] = std::move(given);
   }
   return at;
 }

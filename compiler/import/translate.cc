@@ -13,8 +13,8 @@ namespace {
 
 void RequireFlags(const Translation& run) {
   constexpr std::array<std::string_view, 6> kRequired = {
-      "num-layers", "hidden-size", "num-attention-heads",
-      "seq-length", "lr",          "train-iters train-samples train-tokens"};
+      "num-layers encoder-num-layers", "hidden-size", "num-attention-heads",
+      "seq-length encoder-seq-length", "lr",          "train-iters train-samples train-tokens"};
   for (const std::string_view choices : kRequired) {
     std::vector<std::string> names = Words(choices);
     const std::string key(FindFlag(names[0])->row->key);

@@ -118,6 +118,12 @@ void TranslateExperts(const Translation& run) {
       draft.Parse(key, fmt::format("{:.15g}", *weight * factor),
                   run.Because(flag, fmt::format("Megatron's {} x {}", *weight, how)));
   };
+  for (const std::string_view name : {"moe-router-load-balancing-type", "moe-aux-loss-coeff"}) {
+    if (const GivenFlag* list = run.flags.Find(name); list != nullptr && list->values.size() > 1) {
+      run.flags.Refuse(*list, "several balancing losses");
+      return;
+    }
+  }
   const std::optional<std::string> type =
       run.Text("moe-router-load-balancing-type", "model.moe.balance_loss");
   if (!type || *type == "seq_aux_loss") {

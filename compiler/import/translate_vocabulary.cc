@@ -120,6 +120,10 @@ void TranslateEndToken(const Translation& run) {
   const std::string key = "data.documents.end_token";
   const std::string type = TokenizerType(run);
   if (run.draft.Has(key)) return;
+  if (type == "NullTokenizer" && run.flags.Has("null-tokenizer-eod-id")) {
+    run.draft.Parse(key, ValueOf(run, "null-tokenizer-eod-id"), run.Because("null-tokenizer-eod-id"));
+    return;
+  }
   if (type == "NullTokenizer") {
     run.draft.Set(key, run.draft.Integer("model.vocab") - 1,
                   run.Because("tokenizer-type", "NullTokenizer's last id"));
