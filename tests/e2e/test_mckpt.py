@@ -265,8 +265,8 @@ def test_a_run_without_a_tokenizer():
     Path("own.model").write_text("IQ== 0\nIg== 1\n")
     for options, named in [
         (["--tokenizer", "bytes"], "has 257 ids, but `model.vocab` is 101"),
-        (["--tokenizer", "nowhere"], "does not exist"),
-        (["--tokenizer", "n" * 300], f"cannot use {'n' * 300}: File name too long"),
+        (["--tokenizer", "nowhere"], "No such file"),
+        (["--tokenizer", "n" * 300], f"cannot read the tokenizer {'n' * 300}: File name too long"),
         (["--tokenizer", "run"], "name the tokenizer's file"),
         (["--tokenizer", "own.model"], "tiktoken"),
         (["--tokenizer", "own.json", "--eod", "b"], "not in the vocabulary"),
@@ -300,6 +300,37 @@ def test_the_tokenizer_follows_the_weights_through_runs(start, removed):
     assert json.loads(Path("out/config.json").read_text())["eos_token_id"] == 1
     shutil.rmtree(start)
     assert "no tokenizer" in mckpt("export", "second", "bare").stderr
+
+
+def test_an_export_takes_only_the_tokenizer_that_was_recorded():
+    write_llama()
+    mckpt("import", "hf", "imported")
+    other = TOKENIZER | {"model": {"type": "BPE", "vocab": {"b": 0, "</s>": 1}, "merges": []}}
+    Path("other.json").write_text(json.dumps(other))
+    assert f"those of {Path('hf').absolute()}," in refusal(
+        "export", "imported", "out", "--tokenizer", "other.json"
+    )
+    chat = TOKENIZER | {"added_tokens": [*TOKENIZER["added_tokens"], {"id": 2, "content": "<|user|>"}]}
+    Path("chat.json").write_text(json.dumps(chat))
+    mckpt("export", "imported", "out", "--tokenizer", "chat.json")
+    assert json.loads(Path("out/tokenizer.json").read_text()) == chat
+
+
+def test_force_replaces_only_an_import_or_an_export():
+    write_llama()
+    for command in (["import", "hf", "imported"], ["export", "imported", "out"]):
+        mckpt(*command)
+        edited = Path(command[-1], "edited")
+        edited.touch()
+        assert "`--force`" in refusal(*command)
+        assert edited.exists()
+        mckpt(*command, "--force")
+        assert not edited.exists()
+    assert sorted(path.name for path in Path().iterdir()) == ["hf", "imported", "out"]
+    assert "holds the input" in refusal("import", "hf", "hf", "--force")
+    assert "holds the input" in refusal("export", "imported/step-00000000", "imported", "--force")
+    Path("imported/step-00000500").mkdir()
+    assert "something other than" in refusal("import", "hf", "imported", "--force")
 
 
 def test_verify_names_every_bad_file():

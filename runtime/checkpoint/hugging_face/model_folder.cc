@@ -6,6 +6,7 @@
 
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/hugging_face/json_file.h"
+#include "runtime/checkpoint/hugging_face/tokenizer_identity.h"
 
 namespace mplan {
 namespace {
@@ -73,7 +74,7 @@ std::unique_ptr<WeightSource> OpenHuggingFace(const fs::path& folder) {
 }
 
 HuggingFaceModel::HuggingFaceModel(const fs::path& folder)
-    : classed_(ReadFolderConfig(folder)), files_(folder) {
+    : folder_(folder), classed_(ReadFolderConfig(folder)), files_(folder) {
   Entries left = files_.entries();
   const std::vector<StoredTensor> layout = TensorLayout(classed_, SpellingOf(left));
   if (model().at("tie_embeddings") == true && left.contains(kStoredHead)) {
@@ -98,6 +99,11 @@ HuggingFaceModel::HuggingFaceModel(const fs::path& folder)
     throw Error("{} holds {}, which the {} of its {} does not have", folder.string(), FirstOf(unknown),
                 ClassName(family()), kConfigName);
   }
+}
+
+std::optional<TokenizerRecord> HuggingFaceModel::tokenizer() const {
+  if (!HoldsTokenizer(folder_)) return std::nullopt;
+  return RecordOf(DescribeTokenizer(absolute(folder_)));
 }
 
 void HuggingFaceModel::Locate(const StoredTensor& expected, const WeightFiles::Entry& entry) {

@@ -29,6 +29,7 @@ class HuggingFaceModel final : public WeightSource {
 
   const nlohmann::json& model() const override { return classed_.model; }
   const Shapes& shapes() const override { return shapes_; }
+  std::optional<TokenizerRecord> tokenizer() const override;
   void Read(const std::string& parameter, const Box& box, std::span<float> out) override;
 
  private:
@@ -43,6 +44,7 @@ class HuggingFaceModel final : public WeightSource {
   void Locate(const StoredTensor& expected, const WeightFiles::Entry& entry);
   void Read(const Place& place, const Box& box, std::span<float> out);
 
+  std::filesystem::path folder_;
   ClassedModel classed_;
   WeightFiles files_;
   Shapes shapes_;

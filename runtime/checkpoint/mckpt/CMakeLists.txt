@@ -1,5 +1,5 @@
 mplan_library(mckpt_tokenizers
-  SOURCES sentencepiece_json.cc tokenizer_files.cc tokenizer_json.cc
+  SOURCES tokenizer_files.cc
   PUBLIC mrun_hugging_face)
 
 mplan_program(mckpt

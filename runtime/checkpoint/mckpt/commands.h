@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "runtime/checkpoint/hugging_face/special_tokens.h"
 #include "schema/plan.pb.h"
 
 namespace mplan {
@@ -13,6 +14,7 @@ inline constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 struct ImportCommand {
   std::string input;
   std::string output;
+  bool force = false;
 };
 
 struct ExportCommand {
@@ -20,8 +22,9 @@ struct ExportCommand {
   std::string output;
   std::optional<pb::DType> dtype;
   std::optional<std::string> tokenizer;
-  std::optional<std::string> end_of_document;
+  SpecialTokenFlags special_tokens;
   int64_t shard_bytes = kDefaultShardBytes;
+  bool force = false;
 };
 
 struct VerifyCommand {

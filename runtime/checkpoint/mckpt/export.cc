@@ -27,14 +27,17 @@ const char* TorchName(pb::DType dtype) {
 std::optional<ExportedTokenizer> ChooseTokenizer(const ExportCommand& command, const Checkpoint& checkpoint,
                                                  const std::optional<fs::path>& origin) {
   const int64_t vocab = checkpoint.model().at("vocab");
+  const std::optional<TokenizerRecord> trained = checkpoint.tokenizer();
   if (command.tokenizer) {
-    ExportedTokenizer tokenizer = ExportTokenizer(*command.tokenizer, command.end_of_document, vocab);
+    ExportedTokenizer tokenizer = ExportTokenizer(*command.tokenizer, command.special_tokens, trained, vocab);
     if (tokenizer.vocab <= vocab) return tokenizer;
     throw Error("the tokenizer {} has {} ids, but `model.vocab` is {}; give the one that made the run's data",
                 *command.tokenizer, tokenizer.vocab, vocab);
   }
-  if (origin && HoldsTokenizer(*origin)) return ExportTokenizer(*origin, command.end_of_document, vocab);
-  if (command.end_of_document) throw Error("`--eod` needs a tokenizer; name it with `--tokenizer`");
+  if (origin && HoldsTokenizer(*origin))
+    return ExportTokenizer(*origin, command.special_tokens, trained, vocab);
+  if (command.special_tokens.end_of_document || command.special_tokens.start_token)
+    throw Error("`--eod`, `--bos` or `--no-bos` needs a tokenizer; name it with `--tokenizer`");
   return std::nullopt;
 }
 
@@ -78,10 +81,10 @@ void WriteWeights(Checkpoint& checkpoint, const std::vector<StoredTensor>& tenso
 
 void WarnOfNoTokenizer(const Manifest& manifest) {
   fmt::print(
-      stderr,
-      "mckpt: warning: the folder has no tokenizer{}; to add one, export with `--tokenizer` and what "
-      "`mdata tokenize` was given, which is `bytes` by default\n",
-      manifest.origin.empty() ? "" : fmt::format(", since none was found through {}", manifest.origin));
+      stderr, "mckpt: warning: the folder has no tokenizer{}; to add one, export with `--tokenizer` and {}\n",
+      manifest.origin.empty() ? "" : fmt::format(", since none was found through {}", manifest.origin),
+      manifest.tokenizer ? fmt::format("the one that it was trained with, {}", manifest.tokenizer->name)
+                         : "the one that made the run's data");
 }
 
 }  // namespace
@@ -107,7 +110,7 @@ void Run(const ExportCommand& command) {
     config["pad_token_id"] = pad_token;
   config["dtype"] = config["torch_dtype"] = TorchName(dtype);
 
-  const StagedFolder output(command.output);
+  const StagedFolder output(command.output, command.input, command.force);
   WriteWeights(checkpoint, tensors, dtype, command.shard_bytes, output.path());
   if (tokenizer) WriteFiles(tokenizer->files, output.path());
   WriteDurably(output.path() / kConfigName, JsonText(config));  // Last, since nothing loads without it.

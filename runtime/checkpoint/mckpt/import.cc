@@ -28,6 +28,7 @@ std::vector<StoredTensor> CheckpointLayout(const Shapes& shapes) {
 }
 
 void WriteCheckpoint(HuggingFaceModel& source, const fs::path& origin,
+                     const std::optional<TokenizerRecord>& tokenizer,
                      const std::vector<StoredTensor>& tensors, const fs::path& folder) {
   const fs::path unfinished = UnfinishedPath(folder, 0, "import");
   CreateFolders(unfinished);
@@ -38,6 +39,7 @@ void WriteCheckpoint(HuggingFaceModel& source, const fs::path& origin,
   WriteManifest({.config = {{"model", source.model()}},
                  .weight_type = source.weight_type(),
                  .origin = canonical(origin),
+                 .tokenizer = tokenizer,
                  .shapes = source.shapes()},
                 shards, unfinished);
   Rename(unfinished, PublishedPath(folder, 0));
@@ -51,16 +53,17 @@ void Run(const ImportCommand& command) {
   FileContents companions = ReadTokenizerFolder(input);
   // It names the special tokens, and tells transformers which class of tokenizer this is.
   companions[std::string(kConfigName)] = JsonText(ReadJsonObject(input / kConfigName));
+  const std::optional<TokenizerRecord> tokenizer = source.tokenizer();
   const std::vector<StoredTensor> tensors = CheckpointLayout(source.shapes());
 
-  const StagedFolder output(command.output);
+  const StagedFolder output(command.output, input, command.force);
   const std::string toml = ModelToml(source.model(), output.target());
   WriteFiles(companions, output.path() / kImportedTokenizer);
-  WriteCheckpoint(source, input, tensors, output.path());
+  WriteCheckpoint(source, input, tokenizer, tensors, output.path());
   WriteDurably(output.path() / kTomlName, toml);
   output.Publish();
 
-  if (!HoldsTokenizer(input)) fmt::print(stderr, "mckpt: warning: {} holds no tokenizer\n", command.input);
+  if (!tokenizer) fmt::print(stderr, "mckpt: warning: {} holds no tokenizer\n", command.input);
   fmt::print("wrote {}: a {} of {} parameters; to fine-tune it, let a config extend {}\n", command.output,
              ClassName(source.family()), FormatCount(CountElements(tensors)),
              (fs::path(command.output) / kTomlName).string());

@@ -20,6 +20,7 @@ void AddImport(CLI::App& mckpt, ImportCommand& command) {
   CLI::App& app = *mckpt.add_subcommand("import", "Turn a Hugging Face model into a checkpoint and its TOML");
   AddPath(app, "HF_FOLDER", command.input, "A Llama, Mistral, Qwen2, Qwen3, Mixtral or GPT-2 in safetensors");
   AddPath(app, "OUTPUT,-o,--output", command.output, "A new or empty folder");
+  app.add_flag("--force", command.force, "Replace an earlier import or export");
   app.callback([&command] { Run(command); });
 }
 
@@ -41,9 +42,13 @@ void AddExport(CLI::App& mckpt, ExportCommand& command) {
          "model that the run started from)")
       ->type_name("PATH")
       ->check(RefuseEmpty);
-  app.add_option("--eod", command.end_of_document,
+  app.add_option("--eod", command.special_tokens.end_of_document,
                  "What ends a document (default: as the tokenizer's files say)")
       ->type_name("TOKEN|ID");
+  app.add_flag_function(
+      "--bos,!--no-bos", [&command](int64_t count) { command.special_tokens.start_token = count > 0; },
+      "Whether the tokenizer starts a text with its start token (default: as in the training data)");
+  app.add_flag("--force", command.force, "Replace an earlier import or export");
   app.add_option("--shard-size", command.shard_bytes, "The most in one file of weights (default: 5GB)")
       ->type_name("SIZE")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))

@@ -3,11 +3,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
 
 #include "runtime/checkpoint/file.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/hugging_face/families.h"
+#include "runtime/checkpoint/mckpt/origin.h"
 
 namespace mplan {
 namespace {
@@ -34,14 +38,39 @@ bool IsMountPoint(const fs::path& folder) {
          inner.st_dev != outer.st_dev;
 }
 
-fs::path FreeTarget(const fs::path& given) {
+bool HoldsAnything(const fs::path& path) { return exists(path) && !(is_directory(path) && is_empty(path)); }
+
+bool IsWithin(const fs::path& path, const fs::path& folder) {
+  return std::ranges::mismatch(folder, canonical(path)).in1 == folder.end();
+}
+
+// Any other subfolder may be a run's checkpoint, or a tree of the user's own.
+bool IsModelFolder(const fs::path& folder) {
+  const fs::path tokenizer = folder / kImportedTokenizer;
+  const bool imported = exists(tokenizer / kConfigName);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const bool expected = imported && (entry.path() == tokenizer || entry.path() == PublishedPath(folder, 0));
+    if (entry.is_directory() && !expected) return false;
+  }
+  return imported || exists(folder / kConfigName);
+}
+
+void CheckReplaceable(const fs::path& target, const fs::path& given, const fs::path& input, bool force) {
+  if (IsWithin(input, target) || (is_directory(target) && !IsModelFolder(target))) {
+    throw Error(
+        "{} exists already, and holds {}; name a new folder", given.string(),
+        IsWithin(input, target) ? "the input" : "something other than one imported or exported model");
+  }
+  if (!force)
+    throw Error("{} exists already; name a new folder, or replace it with `--force`", given.string());
+}
+
+fs::path FreeTarget(const fs::path& given, const fs::path& input, bool force) {
   fs::path target = weakly_canonical(absolute(given));
   if (!target.has_filename()) target = target.parent_path();
   if (!exists(target)) return target;
-  if (!is_directory(target) || !is_empty(target))
-    throw Error("{} exists already, and nothing is overwritten; remove it, or name a new folder",
-                given.string());
-  if (equivalent(target, ".") || IsMountPoint(target)) {
+  if (HoldsAnything(target)) CheckReplaceable(target, given, input, force);
+  if (IsWithin(".", target) || IsMountPoint(target)) {
     throw Error(
         "{} is the working folder or a mount point, and cannot be replaced; name a new folder inside it",
         given.string());
@@ -51,7 +80,8 @@ fs::path FreeTarget(const fs::path& given) {
 
 }  // namespace
 
-StagedFolder::StagedFolder(const fs::path& target) : target_(FreeTarget(target)) {
+StagedFolder::StagedFolder(const fs::path& target, const fs::path& input, bool force)
+    : target_(FreeTarget(target, input, force)), replaces_(force && HoldsAnything(target_)) {
   CatchSignals();
   CreateFolders(target_.parent_path());
   // Another node's process, or a killed one, may have had the same id.
@@ -70,7 +100,10 @@ StagedFolder::~StagedFolder() {
 void StagedFolder::Publish() const {
   SyncFolder(path_);
   ThrowIfInterrupted();
+  const fs::path replaced = path_.string() + ".replaced";
+  if (replaces_) Rename(target_, replaced);
   Rename(path_, target_);  // It fails if the target has been filled meanwhile.
+  if (replaces_) remove_all(replaced);
 }
 
 void ThrowIfInterrupted() {

@@ -8,8 +8,9 @@ namespace mplan {
 // From its making on, SIGINT, SIGTERM and SIGHUP only make ThrowIfInterrupted throw.
 class StagedFolder {
  public:
-  // Refuses a target that holds anything.
-  explicit StagedFolder(const std::filesystem::path& target);
+  // Refuses a target that holds anything. With `force`, it may be a file or an earlier import or export,
+  // unless `input` is in it.
+  StagedFolder(const std::filesystem::path& target, const std::filesystem::path& input, bool force);
   ~StagedFolder();
   StagedFolder(const StagedFolder&) = delete;
   StagedFolder& operator=(const StagedFolder&) = delete;
@@ -22,6 +23,7 @@ class StagedFolder {
  private:
   std::filesystem::path target_;
   std::filesystem::path path_;
+  bool replaces_;
 };
 
 void ThrowIfInterrupted();

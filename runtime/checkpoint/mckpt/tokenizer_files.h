@@ -8,11 +8,13 @@
 #include <optional>
 #include <string>
 
+#include "runtime/checkpoint/hugging_face/special_tokens.h"
+#include "runtime/data/tokenizer_record.h"
+
 namespace mplan {
 
 using FileContents = std::map<std::string, std::string>;  // By name.
 
-bool HoldsTokenizer(const std::filesystem::path& folder);
 // With the chat template and the settings for generation.
 FileContents ReadTokenizerFolder(const std::filesystem::path& folder);
 void WriteFiles(const FileContents& files, const std::filesystem::path& folder);
@@ -27,8 +29,8 @@ struct ExportedTokenizer {
   nlohmann::json config;       // The config.json that it came with, or an empty object.
 };
 
-// Takes the values of --tokenizer and --eod, and reads them as mdata does.
-ExportedTokenizer ExportTokenizer(const std::string& name, const std::optional<std::string>& end_of_document,
-                                  int64_t model_vocab);
+// Takes the value of --tokenizer. Refuses another than the `trained` one, and adds a start token as that did.
+ExportedTokenizer ExportTokenizer(const std::string& name, const SpecialTokenFlags& flags,
+                                  const std::optional<TokenizerRecord>& trained, int64_t model_vocab);
 
 }  // namespace mplan

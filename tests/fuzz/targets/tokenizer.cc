@@ -13,7 +13,7 @@ void Consume(const std::string& input) {
   Files files = Unpack(input);
   Lay(files);
   if (files.contains("export")) {
-    ExportTokenizer(files["export"].empty() ? "." : Lines(files["export"]).front(), std::nullopt, 1000);
+    ExportTokenizer(files["export"].empty() ? "." : Lines(files["export"]).front(), {}, std::nullopt, 1000);
     return;
   }
   const OpenedTokenizer opened = OpenTokenizer(".", std::nullopt);

@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/mckpt/sentencepiece_json.h"
+#include "runtime/checkpoint/hugging_face/sentencepiece_json.h"
 
 #include <google/protobuf/unknown_field_set.h>
 
@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/checkpoint/mckpt/tokenizer_json.h"
+#include "runtime/checkpoint/hugging_face/tokenizer_parts.h"
 #include "schema/error.h"
 
 namespace mplan {
@@ -32,8 +32,7 @@ constexpr const char* kSpace = "\u2581";
 [[noreturn]] void RefuseFormat() {
   throw Error(
       "it is neither JSON nor a whole SentencePiece model; for a tiktoken file, as Llama 3 has, give the "
-      "model's "
-      "tokenizer.json");
+      "model's tokenizer.json");
 }
 
 class Message {
@@ -117,10 +116,9 @@ json DescribeNormalizer(const Message& normalizer) {
   return {{"type", "Sequence"}, {"normalizers", steps}};
 }
 
-json DescribeDecoder(const Message& normalizer) {
+json DescribeDecoder(bool prefixed) {
   json steps = json::array({Replace("String", kSpace, " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
-  if (normalizer.Number(kDummyPrefix, 1) != 0)
-    steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
+  if (prefixed) steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
   return {{"type", "Sequence"}, {"decoders", steps}};
 }
 
@@ -152,9 +150,31 @@ json DescribeUnigram(const std::vector<Piece>& pieces, int64_t unknown) {
   return {{"type", "Unigram"}, {"vocab", vocab}, {"unk_id", unknown}};
 }
 
+// SentencePiece keeps these whole, but puts no space after them as an added token would bring about.
+void KeepUserSymbolsWhole(const std::vector<Piece>& pieces, json& description) {
+  std::vector<std::string> symbols;
+  for (const Piece& piece : pieces) {
+    if (piece.type == kUserDefined) symbols.push_back(piece.text);
+  }
+  if (symbols.empty()) return;
+  std::ranges::sort(symbols, std::greater());  // A symbol comes before its prefixes.
+  std::string pattern;
+  for (const std::string& symbol : symbols) {
+    if (!pattern.empty()) pattern += '|';
+    for (const char byte : symbol) {
+      if (std::string_view(R"(\^$.|?*+()[]{})").find(byte) != std::string_view::npos) pattern += '\\';
+      pattern += byte;
+    }
+  }
+  description["pre_tokenizer"] = {
+      {"type", "Split"}, {"pattern", {{"Regex", pattern}}}, {"behavior", "Isolated"}, {"invert", false}};
+  if (description.at("model").at("type") == "BPE") description["model"]["ignore_merges"] = true;
+}
+
 }  // namespace
 
-SentencePieceDescription DescribeSentencePiece(const std::string& model) {
+SentencePieceDescription DescribeSentencePiece(const std::string& model,
+                                               const std::optional<std::string>& llama_scheme) {
   const Message message(model);
   const Message trainer(message.String(kTrainer));
   const Message normalizer(message.String(kNormalizer));
@@ -162,26 +182,37 @@ SentencePieceDescription DescribeSentencePiece(const std::string& model) {
   const auto unknown = std::ranges::find(pieces, kUnknown, &Piece::type);
   if (unknown == pieces.end() || message.Strings(kNormalizer).empty()) RefuseFormat();
   const uint64_t algorithm = trainer.Number(kAlgorithm, kUnigram);
-  if ((algorithm != kUnigram && algorithm != kBpe) || trainer.Number(kSpaceAsSuffix, 0) != 0)
-    throw Error(
-        "only unigram and BPE models that put the space before a word can be described to transformers");
+  const bool describable =
+      (algorithm == kUnigram || algorithm == kBpe) && trainer.Number(kSpaceAsSuffix, 0) == 0;
+  const bool as_llama = llama_scheme && algorithm == kBpe;
+  const bool prefixed = as_llama ? llama_scheme != "never" : normalizer.Number(kDummyPrefix, 1) != 0;
 
   json description = {{"version", "1.0"},
                       {"added_tokens", json::array()},
-                      {"normalizer", DescribeNormalizer(normalizer)},
-                      {"decoder", DescribeDecoder(normalizer)},
+                      {"decoder", DescribeDecoder(prefixed)},
                       {"model", algorithm == kBpe ? DescribeBpe(pieces, *unknown)
                                                   : DescribeUnigram(pieces, unknown - pieces.begin())}};
   description["model"]["byte_fallback"] = trainer.Number(kByteFallback, 0) != 0;
+  if (as_llama) {
+    description["pre_tokenizer"] = {
+        {"type", "Metaspace"}, {"replacement", kSpace}, {"prepend_scheme", *llama_scheme}, {"split", false}};
+  } else {
+    description["normalizer"] = DescribeNormalizer(normalizer);
+    KeepUserSymbolsWhole(pieces, description);
+  }
   json special_tokens = {{"unk_token", unknown->text}};
   for (int64_t id = 0; id < std::ssize(pieces); ++id) {
     const auto& [text, score, type] = pieces[id];
-    if (type == kUnknown || type == kControl || type == kUserDefined)
+    if (type == kUnknown || type == kControl || (type == kUserDefined && as_llama))
       description["added_tokens"].push_back(AddedToken(id, text, type != kUserDefined));
     if (type == kControl && text == trainer.String(kBosPiece, "<s>")) special_tokens["bos_token"] = text;
     if (type == kControl && text == trainer.String(kEosPiece, "</s>")) special_tokens["eos_token"] = text;
   }
-  return {.description = std::move(description), .special_tokens = std::move(special_tokens)};
+  return {.description = std::move(description),
+          .special_tokens = std::move(special_tokens),
+          .flaw = describable ? ""
+                              : "only unigram and BPE models that put the space before a word can be "
+                                "described to transformers"};
 }
 
 }  // namespace mplan

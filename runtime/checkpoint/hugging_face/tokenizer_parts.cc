@@ -1,12 +1,12 @@
-#include "runtime/checkpoint/mckpt/tokenizer_json.h"
+#include "runtime/checkpoint/hugging_face/tokenizer_parts.h"
 
 #include <algorithm>
 #include <sstream>
 
-#include "runtime/checkpoint/hugging_face/json_file.h"
+#include "schema/error.h"
+#include "schema/json_integer.h"
 
 namespace mplan {
-namespace {
 
 using nlohmann::json;
 
@@ -22,8 +22,7 @@ json DescribeByteLevel(json vocab, json merges, bool add_prefix_space) {
           {"model", {{"type", "BPE"}, {"vocab", std::move(vocab)}, {"merges", std::move(merges)}}}};
 }
 
-json ReadMerges(const std::filesystem::path& path) {
-  std::string text = ReadSideFile(path);
+json ParseMerges(std::string text, const std::filesystem::path& path) {
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
   json merges = json::array();
@@ -42,8 +41,6 @@ json ReadMerges(const std::filesystem::path& path) {
   if (merges.empty()) throw Error("{} holds no merges", path.string());
   return merges;
 }
-
-}  // namespace
 
 json AddedToken(int64_t id, const std::string& content, bool special) {
   return {{"id", id},        {"content", content}, {"special", special}, {"single_word", false},
@@ -65,10 +62,20 @@ json DescribeBytes() {
   return description;
 }
 
-json DescribeGpt2(const std::filesystem::path& vocab, const std::filesystem::path& merges,
-                  bool add_prefix_space) {
-  json tokens = ReadJsonObject(vocab);
-  return DescribeByteLevel(std::move(tokens), ReadMerges(merges), add_prefix_space);
+std::map<int64_t, std::string> ModelTokens(const json& description) {
+  std::map<int64_t, std::string> tokens;
+  const json& vocab = description.at("model").at("vocab");
+  for (const auto& [key, value] : vocab.items()) {
+    if (vocab.is_array()) {
+      tokens.emplace(std::ssize(tokens), value.at(0));
+    } else {
+      tokens[TokenIdOf(value, key)] = key;
+    }
+  }
+  if (tokens.empty()) throw Error("its vocabulary is empty");
+  return tokens;
 }
+
+std::string TextOfToken(const json& token) { return token.is_object() ? token.at("content") : token; }
 
 }  // namespace mplan
