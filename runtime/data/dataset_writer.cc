@@ -22,14 +22,19 @@ DatasetWriter::DatasetWriter(const std::string& prefix, TokenType type)
     : bin_(prefix + ".bin"),
       idx_(prefix + ".idx"),
       bounds_(prefix + ".documents"),
+      prefix_(prefix),
       header_{.token_type = type} {
   idx_.Append(BytesOf(header_));
   bounds_.Append(BytesOf(int64_t{0}));
 }
 
+std::vector<std::string> DatasetWriter::Paths(const std::string& prefix) {
+  return {prefix + ".bin", prefix + ".idx", TokenizerRecordPath(prefix)};
+}
+
 std::vector<std::string> DatasetWriter::PartialPaths(const std::string& prefix) {
   return {PartialFile::PathFor(prefix + ".bin"), PartialFile::PathFor(prefix + ".idx"),
-          PartialFile::PathFor(prefix + ".documents")};
+          PartialFile::PathFor(prefix + ".documents"), PartialFile::PathFor(TokenizerRecordPath(prefix))};
 }
 
 void DatasetWriter::Append(std::span<const int32_t> tokens) {
@@ -81,6 +86,23 @@ void DatasetWriter::AppendDocumentBounds() {
   }
 }
 
+std::string DatasetWriter::Stamp() {
+  return PairStamp(
+      static_cast<int64_t>(header_.sequences), tokens_, [&](int64_t position, std::span<int64_t> run) {
+        VisitTokenType(header_.token_type, [&]<typename Stored>(Stored) {
+          std::vector<Stored> stored(run.size());
+          bin_.ReadAt(position * int64_t{sizeof(Stored)}, std::as_writable_bytes(std::span(stored)));
+          std::ranges::copy(stored, run.begin());
+        });
+      });
+}
+
+void DatasetWriter::Record(const TokenizerRecord& tokenizer) {
+  const std::string record = EncodeTokenizerRecord(tokenizer, Stamp());
+  record_.emplace(TokenizerRecordPath(prefix_)).Append(std::as_bytes(std::span(record)));
+  record_->Sync();
+}
+
 void DatasetWriter::Finish() {
   AppendOffsets();
   AppendDocumentBounds();
@@ -93,6 +115,7 @@ void DatasetWriter::Publish() {
   // The old index goes first, so that a crash here cannot pair it with the new tokens.
   std::remove(idx_.target().c_str());
   bin_.Publish();
+  if (record_) record_->Publish();
   idx_.Publish();
 }
 

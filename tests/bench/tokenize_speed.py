@@ -31,7 +31,7 @@ def read_documents(path: Path, megabytes: float) -> list[str]:
 
 def run_mdata(tokenizer: str, text: Path, workers: int) -> tuple[float, float]:
     """Returns the seconds and the peak MiB."""
-    command = [BIN / "mdata", "tokenize", text, "-o", text.parent / "out"]
+    command = [BIN / "mdata", "tokenize", text, "-o", text.parent / "out", "--force"]
     options = ["--tokenizer", tokenizer, "--eod", "0", "--workers", str(workers)]
     cost = cost_of(*command, *options)
     return cost.wall_seconds, cost.peak_mib

@@ -168,7 +168,9 @@ def test_a_record_may_nest_up_to_the_limit():
     def tokenize(levels, status):
         record = f'{{"text": "\\"{"[" * 2000}", "tree": {"[" * (levels - 1)}{"]" * (levels - 1)}}}'
         Path("text.jsonl").write_text(record)
-        return capped("mdata", "tokenize", "text.jsonl", "-o", "out", "--workers", 1, status=status)
+        return capped(
+            "mdata", "tokenize", "text.jsonl", "-o", "out", "--force", "--workers", 1, status=status
+        )
 
     tokenize(1000, status=0)
     assert "text.jsonl:1: its JSON nests deeper than the limit of 1,000 levels" in tokenize(1001, status=1)

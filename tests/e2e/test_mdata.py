@@ -1,6 +1,8 @@
 """mdata, run as a user runs it. Its files are read back with NumPy, from the format's description."""
 
+import bz2
 import gzip
+import io
 import json
 import math
 import os
@@ -8,9 +10,11 @@ import pty
 import random
 import re
 import resource
+import shutil
 import signal
 import struct
 import subprocess
+import tarfile
 import time
 from pathlib import Path
 
@@ -52,7 +56,7 @@ def read_documents(prefix="out"):
 
 def tokenize(name, content, *options):
     Path(name).write_bytes(content)
-    mdata("tokenize", name, "-o", "out", *options)
+    mdata("tokenize", name, "-o", "out", "--force", *options)
     return read_documents()
 
 
@@ -109,6 +113,145 @@ def test_format_and_key_options():
     assert tokenize("a.jsonl", content, "--format", "text") == [content.decode().strip()]
 
 
+def test_jsonl_as_python_writes_it():
+    extras = [math.nan, math.inf, -math.inf, 10**400, "cut \ud83d", "\udc00\ud83d", {"\ud800": [math.nan]}]
+    texts = ["NaN 1e999", '\\ud83d "Infinity', "🌍", "half \ud83d", "\udc00\ud83d🌍"]
+    lines = [
+        json.dumps({"before": extra, "text": text, "after": extra}) for extra in extras for text in texts
+    ]
+    lines.append('{"tiny": 1e-999, "huge": -1E+999, "text": "first", "text": "last"}')
+    expected = [re.sub("[\ud800-\udfff]", "\ufffd", json.loads(line)["text"]) for line in lines]
+    assert tokenize("a.jsonl", "\n".join(lines).encode()) == expected
+
+
+def test_each_listed_sentence_is_a_sequence():
+    texts = [["a", "", "bc", ""], [], [""], "d"]
+    mdata("tokenize", "-", "-o", "out", input="".join(json.dumps({"text": text}) + "\n" for text in texts))
+    assert np.fromfile("out.bin", "<u2").tolist() == [97, 98, 99, 256, 100, 256]
+    index = Path("out.idx").read_bytes()
+    assert np.frombuffer(index, "<i4", 3, 34).tolist() == [1, 3, 2]
+    assert np.frombuffer(index, "<i8", -1, 34 + 12 * 3).tolist() == [0, 2, 3]
+
+
+def test_jsonl_is_recognised_under_any_name():
+    assert tokenize("a.txt", JSONL.encode()) == DOCUMENTS
+    for length in range(65_515, 65_527):
+        texts = ["a" * length, "b"]
+        assert tokenize("a.txt", "\n".join(json.dumps({"text": text}) for text in texts).encode()) == texts
+
+
+ROWS = [{"id": number, "text": f"Row {number}, with a comma"} for number in range(3000)]
+STRUCTURED = {
+    "one-column.csv": ("text\nhello\n", "a table"),
+    "commas.txt": ('id,text\n1,"Hello, ""you""\nthere"\n2,\n3,plain\n', 'sep=","'),
+    "titled": ("Export\n\nid;text\r\n1;a b\r\n2;c, d\r\n", 'sep=";"'),
+    "tabs.txt": ("".join(f"{row['id']}\t{row['text']}\n" for row in ROWS), 'sep="\\t"'),
+    "array.txt": (json.dumps(ROWS), "jq -c '.[]'"),
+    "indented.dat": (json.dumps([*ROWS[:2], math.nan], indent=1), "a JSON array"),
+    "columns.json": (json.dumps({"rows": ROWS}, indent=1), "one JSON object of many lines"),
+    "titled.txt": ("Export\n" + JSONL, "titled.txt:1:1: not valid JSON"),
+    "printed.txt": ("\n".join(map(str, ROWS)), "json.dumps"),
+    "dump.txt": ('<?xml version="1.0"?>\n<page>a</page>', "XML"),
+    "crawl.wet": ("WARC/1.0\nWARC-Type: warcinfo", "a web archive"),
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_a_structured_file_is_prose_only_on_request(name):
+    content, message = STRUCTURED[name]
+    Path(name).write_text(content)
+    refusal = mdata("tokenize", name, "-o", "out", status=1).stderr
+    assert message in refusal
+    assert "`--format text`" in refusal
+    expected = content.replace("\r", "").rstrip()
+    assert tokenize(name, content.encode(), "--format", "text", "--documents", "file") == [expected]
+
+
+def tar_of(content):
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        member = tarfile.TarInfo("a.txt")
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))
+    return archive.getvalue()
+
+
+NOT_TEXT = {
+    "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
+    "a Parquet file": b"PAR1\x15\x04",
+    "tar -xOf": tar_of(b"text"),
+    "bzcat": bz2.compress(b"text", 1),
+    "a dataset's index": b"MMIDIDX\0\0",
+}
+
+
+@pytest.mark.parametrize("message", NOT_TEXT)
+def test_a_later_input_that_is_no_text_is_refused_before_any_work(message):
+    Path("first.jsonl").write_text('{"text": 1}')
+    Path("last.txt").write_bytes(NOT_TEXT[message])
+    assert message in mdata("tokenize", "first.jsonl", "last.txt", "-o", "out", status=1).stderr
+
+
+def test_a_datasets_tokens_are_no_text():
+    Path("a.bin").write_bytes(b"abcd")
+    Path("a.idx").touch()
+    assert "a.bin holds a dataset's tokens" in mdata("tokenize", "a.bin", "-o", "out", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello, world\nGoodbye, moon\nWelcome, sun",
+        "Roses are red,\nViolets are blue,\nSugar is sweet,",
+        "\tAn indented line.\n\tAnd another;\n\tand a third;",
+        "It cost 1,000 pounds.\nNobody paid.\nThen it cost 2,000.\nAnd so on.",
+        "[1] A footnote.\n[2] Another.",
+        "[1]\nA numbered verse.",
+        '["Enter," he said.]\n"Yes," she said.\n"No," he said.',
+        "{{Infobox}}\nAn article about JSON, such as\n" + '{"a": 1}\nand more.',
+    ],
+)
+def test_prose_that_resembles_a_structure(text):
+    assert tokenize("a.txt", text.encode()) == [text]
+
+
+@pytest.mark.parametrize("name", ["out.bin", "out.idx", "out.mdata"])
+def test_nothing_is_replaced_without_force(name):
+    Path(name).write_text("mine")
+    # The input is bad, which would be found only by working on it.
+    assert f"{name} exists already" in mdata("tokenize", "-", "-o", "out", input='{"', status=1).stderr
+    assert folder_contents() == {name: b"mine"}
+    assert tokenize("a.txt", b"new") == ["new"]
+
+
+def test_a_dataset_that_appears_during_the_run_is_kept():
+    command = [BIN / "mdata", "tokenize", "-", "-o", "out"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        # More than a pipe holds, so the run is under way when the write returns.
+        process.stdin.write(TEXT.encode() * 50_000)
+        process.stdin.flush()
+        tokenize("a.txt", b"other")
+        assert b"exists already" in process.communicate()[1]
+    assert read_documents() == ["other"]
+
+
+def test_the_tokenizers_record_counts_only_beside_its_own_pair():
+    def recorded(prefix):
+        return json.loads(mdata("inspect", prefix, "--json").stdout).get("tokenizer")
+
+    tokenize("a.txt", b"abc")
+    for ending in ("bin", "idx", "mdata"):
+        shutil.copy(f"out.{ending}", f"copy.{ending}")
+    # Stored checkpoints hold this value.
+    assert recorded("copy") == {"name": "bytes", "fingerprint": "90f07e244ba86f36"}
+    assert "tokenizer        bytes" in mdata("inspect", "copy").stdout
+    np.array([97, 98, 100, 256], "<u2").tofile("copy.bin")
+    assert recorded("copy") is None
+    assert recorded(MEGATRON / "data/tiny_u16") is None
+    Path("out.mdata").write_text("{")
+    assert "out.mdata should say which tokenizer" in mdata("inspect", "out", status=1).stderr
+
+
 def test_inputs_are_joined_in_order_into_a_new_folder():
     Path("a.txt").write_text("last")
     result = mdata("tokenize", "-", "a.txt", "-o", "new folder/out.bin", input=JSONL)
@@ -127,11 +270,14 @@ BAD_INPUTS = {
     "syntax.jsonl": (b'{"text": "a"}\n\n{"text": "b\n', "syntax.jsonl:3:12: not valid JSON"),
     "key.jsonl": (b'{"body": "a"}\n', "key.jsonl:1: the object has no key `text` (it has: body)"),
     "null.jsonl": (b'{"text": null}\n', "null.jsonl:1: `text` must be a string"),
-    "array.json": (b'[{"text": "a"}]\n', "array.json:1: found a JSON array"),
+    "array.json": (b'[{"text": "a"}]\n', "array.json looks like a JSON array"),
+    "arrays.jsonl": (b'["a"]\n["b"]\n', "arrays.jsonl:1: found a JSON array"),
+    "list.jsonl": (b'{"text": ["a", 1]}\n', "list.jsonl:1: `text` must be a string or a list of strings"),
+    "nan.jsonl": (b'{"a": NaN, "b": nan}\n', "nan.jsonl:1:18: not valid JSON"),
     "cut.gz": (gzip.compress(TEXT.encode())[:-9], "cut.gz is a truncated gzip file"),
     "sum.gz": (gzip.compress(TEXT.encode())[:-8] + bytes(8), "sum.gz is a damaged gzip file"),
     "cut16.txt": (TEXT.encode("utf-16")[:-1], "cut16.txt starts as UTF-16"),
-    "a.xz": (b"\xfd7zXZ\0", "a.xz is a xz file"),
+    "a.xz": (b"\xfd7zXZ\0", "a.xz is an xz file"),
     "binary": (b"a\nb\0", "binary:2: there is a zero byte"),
     "blank.txt": (b"\n\n", "there is no text in blank.txt"),
 }
@@ -143,7 +289,7 @@ def test_bad_input_is_named_and_the_earlier_output_survives(name):
     tokenize("good.txt", TEXT.encode())
     Path(name).write_bytes(content)
     before = folder_contents()
-    assert message in mdata("tokenize", name, "-o", "out", status=1).stderr
+    assert message in mdata("tokenize", name, "-o", "out", "--force", status=1).stderr
     assert folder_contents() == before
 
 
@@ -200,8 +346,8 @@ BAD_TOKENIZERS = {
     "tokenizer.json is not valid JSON": {"tokenizer.json": '{"model": {'},
     "not a tokenizer.json": {"tokenizer.json": VOCAB},
     "Git LFS pointer": {"tokenizer.model": "version https://git-lfs.github.com/spec/v1\n"},
-    "tokenizer.model is neither JSON nor": {"tokenizer.model": "IQ== 0\nIg== 1\n"},
-    "spiece.model is neither JSON nor": {"spiece.model": ""},
+    "tokenizer.model: it is neither JSON nor": {"tokenizer.model": "IQ== 0\nIg== 1\n"},
+    "spiece.model: it is neither JSON nor": {"spiece.model": ""},
     "cannot read own/merges.txt": {"vocab.json": VOCAB},
     "merges.txt holds no merges": {"vocab.json": VOCAB, "merges.txt": "#version: 0.2\n"},
     "merges.txt:2: a merge must be": {"vocab.json": VOCAB, "merges.txt": "a b\na\n"},
@@ -250,7 +396,9 @@ def test_a_failed_write_leaves_the_earlier_output():
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
-    result = mdata("tokenize", "-", "-o", "out", input=TEXT * 100, preexec_fn=limit_file_size, status=1)
+    result = mdata(
+        "tokenize", "-", "-o", "out", "--force", input=TEXT * 100, preexec_fn=limit_file_size, status=1
+    )
     assert "cannot write out." in result.stderr
     assert folder_contents() == before
 
@@ -259,7 +407,8 @@ def test_a_failed_write_leaves_the_earlier_output():
 def test_an_interrupted_run_leaves_the_earlier_output(number):
     tokenize("good.txt", TEXT.encode())
     before = folder_contents()
-    with subprocess.Popen([BIN / "mdata", "tokenize", "-", "-o", "out"], stdin=subprocess.PIPE) as process:
+    command = [BIN / "mdata", "tokenize", "-", "-o", "out", "--force"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
         # More than a pipe holds, so the run is under way when the write returns.
         process.stdin.write(TEXT.encode() * 50_000)
         process.stdin.flush()

@@ -103,7 +103,10 @@ def plans():
 def datasets():
     for name in ("tiny_i32", "tiny_u16_b"):
         yield pack({f"set.{end}": (MEGATRON / f"data/{name}.{end}").read_bytes() for end in ("idx", "bin")})
-    lines = "".join(json.dumps({"id": [1, {}], "text": part}) + "\n" for part in TEXT.split("\n\n"))
+    lines = "".join(
+        json.dumps({"id": [1, {}, float("nan"), "\ud83d"], "text": part}) + "\n"
+        for part in TEXT.split("\n\n")
+    )
     for name, text in (("text", TEXT), ("text.jsonl", lines)):
         packed = subprocess.run(["zstd", "-c"], input=text.encode(), capture_output=True, check=True).stdout
         for content in (text, text.encode("utf-16"), gzip.compress(text.encode(), mtime=0), packed):
@@ -135,6 +138,17 @@ def byte_level_json():
     return tokenizer.to_str()
 
 
+def unigram_json():
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0), ("▁", -2), ("a", -3), ("▁an", -1)], 0, False))
+    # A double array of one unit, which holds no rule.
+    empty_map = struct.pack("<II", 4, 0) + b"\0"
+    steps = [normalizers.Precompiled(empty_map), normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")]
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Prepend("▁")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer.to_str()
+
+
 def tokenizer_folders():
     settings = {
         "tokenizer_config.json": json.dumps(
@@ -149,6 +163,10 @@ def tokenizer_folders():
     model = {"tokenizer.model": sentencepiece_model()}
     yield pack(model | {"text": TEXT})
     yield pack(model | {"export": "tokenizer.model"})
+    llama = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    added = {"tokenizer_config.json": json.dumps(llama), "added_tokens.json": '{"with": 45}'}
+    yield pack(model | added | {"text": TEXT})
+    yield pack({"tokenizer.json": unigram_json(), "text": TEXT})
 
 
 def split_safetensors(stem, content):

@@ -8,11 +8,13 @@ from io import BytesIO
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 import sentencepiece
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -443,6 +445,7 @@ SENTENCEPIECE_MODELS = {
     },
     "no-prefix": {"model_type": "bpe", "add_dummy_prefix": False, "eos_id": 3, "pad_id": 2},
     "defaults": {},
+    "own-symbols": {"model_type": "bpe", "user_defined_symbols": ["orl", "orld!", "(a."]},
 }
 
 
@@ -463,3 +466,52 @@ def test_a_sentencepiece_model(case):
     assert exported.eos_token_id == reference.eos_id()
     assert_encodes_as(exported, reference.encode)
     assert exported.decode(reference.encode("The act of going")) == "The act of going"
+
+
+def mdata_ids(tokenizer, text, *options):
+    line = json.dumps({"text": text})
+    run("mdata", "tokenize", "-", "-o", "text", "--force", "--tokenizer", tokenizer, *options, input=line)
+    return np.fromfile("text.bin", "<u2").tolist()[:-1]
+
+
+def write_llama_tokenizer(folder, settings):
+    """As in Mistral's, a run of spaces has an early id and the worst score."""
+    model = BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(english().splitlines()),
+        model_writer=model,
+        vocab_size=500,
+        minloglevel=2,
+        allow_whitespace_only_pieces=True,
+        **SENTENCEPIECE_MODELS["llama2s-style"],
+    )
+    proto = ModelProto.FromString(model.getvalue())
+    for piece in proto.pieces:
+        if len(piece.piece) > 1 and not piece.piece.strip("\u2581"):
+            piece.score = -1e9
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "tokenizer.model").write_bytes(proto.SerializeToString())
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True} | settings
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [({}, []), ({}, ["--no-bos"]), ({"added_tokens_decoder": {"500": {"content": "world"}}}, [])],
+)
+def test_an_export_cuts_text_as_mdata_did(settings, options):
+    write_llama_tokenizer("own", settings)
+    exported = export_with("own", 501, *options)
+    for text in [*TEXTS, english()[:5000]]:
+        ids = mdata_ids("own", text, *options)
+        assert (ids[0] == 1) == (not options)
+        assert exported.encode(text) == mdata_ids("exported", text) == ids
+
+
+def test_an_export_adds_the_start_token_as_the_recorded_tokenizer_did():
+    write_llama_tokenizer("own", {})
+    export_with("own", 500)
+    run("mckpt", "import", "exported", "imported")
+    shutil.copy("own/tokenizer.model", "bare.model")
+    run("mckpt", "export", "imported", "again", "--tokenizer", "bare.model")
+    assert AutoTokenizer.from_pretrained("again").encode("a") == [1, *mdata_ids("bare.model", "a")]

@@ -1,4 +1,4 @@
-"""mdata's ids against those of Hugging Face `tokenizers` and of `sentencepiece`."""
+"""mdata's ids against those of Hugging Face's `tokenizers` and `transformers`, and of `sentencepiece`."""
 
 import functools
 import gzip
@@ -19,7 +19,8 @@ import pytest
 import sentencepiece
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
-from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
+from transformers import AutoTokenizer
 
 from support.product import run
 
@@ -123,7 +124,16 @@ def download(model, *names):
 def tokenize(tokenizer, texts, *options, status=0):
     Path("in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return run(
-        "mdata", "tokenize", "in.jsonl", "-o", "out", "--tokenizer", tokenizer, *options, status=status
+        "mdata",
+        "tokenize",
+        "in.jsonl",
+        "-o",
+        "out",
+        "--force",
+        "--tokenizer",
+        tokenizer,
+        *options,
+        status=status,
     )
 
 
@@ -140,19 +150,29 @@ def encode(reference, texts):
     return reference.encode(texts)
 
 
-def assert_same_ids(path, reference, texts, end, *options):
+def assert_same_ids(path, reference, texts, end, *options, start=()):
     tokenize(path, texts, *options)
     expected = [(text, ids) for text, ids in zip(texts, encode(reference, texts), strict=True) if ids]
     for (text, ids), ours in zip(expected, read_ids(), strict=True):
-        if ours != [*ids, end]:
-            pytest.fail(f"{text[:200]!a} gives {ours[:50]}, not {[*ids, end][:50]}")
+        if ours != [*start, *ids, end]:
+            pytest.fail(f"{text[:200]!a} gives {ours[:50]}, not {[*start, *ids, end][:50]}")
 
 
 def assert_same_as_saved(tokenizer, texts):
     tokenizer.save("tokenizer.json")
-    assert_same_ids(
-        "tokenizer.json", Tokenizer.from_file("tokenizer.json"), texts, tokenizer.token_to_id(END)
-    )
+    saved = Tokenizer.from_file("tokenizer.json")
+    assert_same_ids("tokenizer.json", saved, texts, saved.token_to_id(END), start=saved.encode("").ids)
+
+
+def assert_same_as_transformers(folder, texts, loaded=None):
+    loaded = loaded or AutoTokenizer.from_pretrained(folder)
+    start = [id for id in loaded.encode("") if id != loaded.eos_token_id]
+    assert_same_ids(folder, loaded.backend_tokenizer, texts, loaded.eos_token_id, start=start)
+
+
+def fingerprint(tokenizer):
+    tokenize(tokenizer, ["a"])
+    return json.loads(run("mdata", "inspect", "out", "--json").stdout)["tokenizer"]["fingerprint"]
 
 
 def test_gpt2():
@@ -160,6 +180,7 @@ def test_gpt2():
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert_same_ids(folder, reference, multilingual() + awkward(), 50256)
     assert_same_ids(folder / "vocab.json", reference, multilingual() + awkward(), 50256)
+    assert fingerprint(folder) == fingerprint(folder / "vocab.json") != fingerprint("bytes")
 
 
 def test_smollm2():
@@ -171,7 +192,12 @@ def test_smollm2():
 def test_t5():
     folder = download("google-t5/t5-small", "spiece.model", "tokenizer.json", "tokenizer_config.json")
     reference = sentencepiece.SentencePieceProcessor(str(folder / "spiece.model"))
-    assert_same_ids(folder, reference, multilingual() + awkward(), 1)
+    texts = [*multilingual()[::2], *awkward(), "a<extra_id_7> b"]
+    assert_same_ids(folder / "spiece.model", reference, texts, 1)
+    assert_same_ids(folder, Tokenizer.from_file(str(folder / "tokenizer.json")), texts, 1)
+    AutoTokenizer.from_pretrained(folder).save_pretrained("saved")
+    assert_same_as_transformers("saved", texts + every_character())
+    assert fingerprint("saved") == fingerprint(folder / "spiece.model")
 
 
 def train_sentencepiece(**options):
@@ -181,16 +207,125 @@ def train_sentencepiece(**options):
     return sentencepiece.SentencePieceProcessor("own.model")
 
 
+LLAMA2 = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "split_digits": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+    "user_defined_symbols": ["<both>"],
+}
+
+
 def test_sentencepiece_in_llama2s_style():
-    reference = train_sentencepiece(
-        model_type="bpe",
-        byte_fallback=True,
-        split_digits=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        user_defined_symbols=["<both>"],
+    assert_same_ids("own.model", train_sentencepiece(**LLAMA2), multilingual() + awkward(), 2)
+
+
+def write_llama_folder(**settings):
+    train_sentencepiece(**LLAMA2)
+    Path("llama").mkdir()
+    shutil.copy("own.model", "llama/tokenizer.model")
+    Path("llama/tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer"} | settings)
     )
-    assert_same_ids("own.model", reference, multilingual() + awkward(), 2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"add_bos_token": True}, {"legacy": True}, {"add_prefix_space": False, "add_bos_token": False}],
+)
+def test_a_llama_folder_before_and_after_transformers_saves_it(settings):
+    added = {"800": {"content": "<|im_end|>", "special": True}, "801": {"content": "<left>", "lstrip": True}}
+    write_llama_folder(added_tokens_decoder=added, **settings)
+    texts = multilingual()[::8] + awkward()
+    assert_same_as_transformers("llama", texts)
+    assert (read_ids()[0][0] == 1) == settings.get("add_bos_token", False)
+    loaded = AutoTokenizer.from_pretrained("llama")
+    loaded.add_tokens(["caf\xe9"])
+    loaded.save_pretrained("saved")
+    Path("saved/tokenizer.model").unlink(missing_ok=True)
+    # transformers does not save `legacy`, so what it loads again may differ from what it saved.
+    assert_same_as_transformers("saved", texts, loaded)
+    assert fingerprint("saved") == fingerprint("llama") == fingerprint("own.model")
+
+
+def test_tokens_that_only_added_tokens_json_holds():
+    write_llama_folder(pad_token="<right>")
+    Path("llama/added_tokens.json").write_text('{"<right>": 800, "<left>": 801}')
+    assert_same_as_transformers("llama", awkward())
+
+
+def test_the_start_token_and_its_switch():
+    def ids(tokenizer, *options):
+        tokenize(tokenizer, ["", "a"], *options)
+        return read_ids()
+
+    write_llama_folder(add_bos_token=True)
+    (plain,) = ids("own.model")
+    assert ids("llama") == ids("llama", "--bos") == ids("own.model", "--bos") == [[1, *plain]]
+    assert ids("llama", "--no-bos") == [plain]
+    assert "has no start token" in tokenize("bytes", ["a"], "--bos", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        processors.ByteLevel(),
+        processors.RobertaProcessing((END, 256), ("<a>", 257)),
+        processors.Sequence(
+            [
+                processors.ByteLevel(),
+                processors.TemplateProcessing(
+                    f"<b> <a> $A {END}", special_tokens=[(END, 256), ("<a>", 257), ("<b>", 258)]
+                ),
+            ]
+        ),
+    ],
+)
+def test_post_processors(processor):
+    tokenizer = untrained(then_bytes())
+    tokenizer.add_special_tokens(["<a>", "<b>"])
+    tokenizer.post_processor = processor
+    tokenizer.save("tokenizer.json")
+    tokenize(".", ["a"])
+    assert read_ids() == [[*(id for id in tokenizer.encode("a").ids if id != 256), 256]]
+
+
+MARK = "\u2581"
+TO_MARKS = normalizers.Replace(" ", MARK)
+SENTENCEPIECE_STYLES = {
+    "legacy": (normalizers.Sequence([normalizers.Prepend(MARK), TO_MARKS]), None),
+    "gemma": (TO_MARKS, Split(" ", "merged_with_previous")),
+    "joined": (None, Split(" ", "merged_with_previous")),
+    "first": (normalizers.Strip(), Metaspace(prepend_scheme="first")),
+    "squeezed": (normalizers.Replace(Regex(" {2,}"), " "), Metaspace(split=False)),
+}
+
+
+@pytest.mark.parametrize("style", SENTENCEPIECE_STYLES)
+@pytest.mark.parametrize("kind", ["bpe", "bpe-across-spaces", "bpe-without-bytes", "unigram"])
+def test_sentencepiece_styles_in_json(style, kind):
+    special = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    options = {"vocab_size": 900, "special_tokens": special, "show_progress": False}
+    if kind == "unigram":
+        tokenizer, trainer = (
+            Tokenizer(models.Unigram()),
+            trainers.UnigramTrainer(unk_token="<unk>", **options),
+        )
+    else:
+        tokenizer, trainer = (
+            Tokenizer(models.BPE(unk_token="<unk>", fuse_unk=True)),
+            trainers.BpeTrainer(**options),
+        )
+    tokenizer.pre_tokenizer = Metaspace(split=kind != "bpe-across-spaces")
+    tokenizer.train_from_iterator(english()[:10], trainer)
+    description = json.loads(tokenizer.to_str()) | {"added_tokens": []}
+    description["model"]["byte_fallback"] = kind != "bpe-without-bytes"
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = SENTENCEPIECE_STYLES[style]
+    tokenizer.add_tokens([AddedToken(END, special=True), *STRIPPING])
+    assert_same_as_saved(tokenizer, english()[:20] + awkward()[:1500])
 
 
 def test_sentencepiece_without_an_end_token():
@@ -312,7 +447,7 @@ def test_a_long_plain_text_document_is_encoded_whole():
     text = "\n".join(["of the\n   and"] * 30_000)
     Path("long.txt").write_text(text)
     run("mdata", "tokenize", "long.txt", "-o", "out", "--tokenizer", ".")
-    assert read_ids() == [[*encode(tokenizer, [text])[0], 0]]
+    assert read_ids() == [[0, *encode(tokenizer, [text])[0], 0]]
 
 
 @pytest.mark.parametrize(("vocab", "token_bytes"), [(65_499, 2), (65_500, 4), (70_000, 4)])
@@ -340,7 +475,7 @@ def test_merges_in_both_spellings():
     for merges in (pairs, [f"{left} {right}" for left, right in pairs]):
         description["model"]["merges"] = merges
         Path("own.json").write_text(json.dumps(description))
-        assert_same_ids("own.json", tokenizer, awkward(), 0)
+        assert_same_ids("own.json", tokenizer, awkward(), 0, start=[0])
 
 
 def test_where_the_end_of_document_comes_from():
@@ -372,7 +507,8 @@ def with_split(pattern, behavior="Isolated"):
 REFUSED = {
     "`Lowercase`": {"normalizer": {"type": "Lowercase"}},
     "`Punctuation`": {"pre_tokenizer.pretokenizers.0": {"type": "Punctuation"}},
-    "no `ByteLevel`": {"pre_tokenizer": {"type": "Metaspace"}},
+    "`Other`": {"post_processor": {"type": "Other"}},
+    "is damaged": {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAAAAAA"}},
     "after `ByteLevel`": {"pre_tokenizer.pretokenizers.0": {"type": "ByteLevel", "add_prefix_space": False}},
     "the limit is 100": {"pre_tokenizer.pretokenizers": [{"type": "Digits"}] * 101},
     "`WordPiece`": {"model.type": "WordPiece"},

@@ -6,10 +6,11 @@ find_path(MPLAN_SENTENCEPIECE_INCLUDE sentencepiece_processor.h REQUIRED)
 find_library(MPLAN_SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
 
 mplan_library(mdata_readers
-  SOURCES documents.cc line_reader.cc text_source.cc tokenizer_files.cc zstd_stream.cc
-          tokenizers/added_tokens.cc tokenizers/bpe.cc tokenizers/byte_level.cc tokenizers/bytes.cc
-          tokenizers/regex.cc tokenizers/regex_dialect.cc tokenizers/sentencepiece.cc tokenizers/tokenizer_json.cc
-          tokenizers/unicode.cc tokenizers/unicode_versions.cc
+  SOURCES documents.cc input_format.cc json_record.cc line_reader.cc text_source.cc tokenizer_files.cc
+          zstd_stream.cc tokenizers/added_tokens.cc tokenizers/bpe.cc tokenizers/bytes.cc
+          tokenizers/character_map.cc tokenizers/normalizer.cc tokenizers/pipeline.cc tokenizers/regex.cc
+          tokenizers/regex_dialect.cc tokenizers/sentencepiece.cc tokenizers/tokenizer_json.cc
+          tokenizers/unicode.cc tokenizers/unicode_versions.cc tokenizers/unigram.cc
   PUBLIC mrun_data mrun_hugging_face ZLIB::ZLIB PkgConfig::MDATA_LIBRARIES
   PRIVATE "${MPLAN_SENTENCEPIECE_LIBRARY}")
 target_include_directories(mdata_readers SYSTEM PRIVATE "${MPLAN_SENTENCEPIECE_INCLUDE}")
@@ -27,7 +28,7 @@ get_filename_component(protobuf_folder "${Protobuf_LIBRARY}" DIRECTORY)
 if(EXISTS "${protobuf_folder}/libprotobuf.a")
   set(hidden ALL)
   if(MPLAN_SANITIZE)  # Its allocator is an archive too, and must stay visible.
-    set(hidden libprotobuf.a:libmplan_proto.a:libmplan_schema.a:libmrun_data.a:libmckpt_tokenizers.a)
+    set(hidden libprotobuf.a:libmplan_proto.a:libmplan_schema.a:libmrun_data.a:libmrun_hugging_face.a)
   endif()
   target_link_options(mdata_readers INTERFACE
     "LINKER:--as-needed,--exclude-libs,${hidden}"

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/checkpoint/hugging_face/special_tokens.h"
 #include "runtime/data/mdata/documents.h"
 #include "runtime/data/split.h"
 
@@ -14,10 +15,11 @@ namespace mplan {
 struct TokenizeCommand {
   std::vector<std::string> inputs;
   std::string output;
-  std::string tokenizer = "bytes";
-  std::optional<std::string> end_of_document;
+  std::string tokenizer = kByteTokenizer;
+  SpecialTokenFlags special_tokens;
   std::optional<int> workers;
   DocumentOptions documents;
+  bool force = false;
 };
 
 struct InspectCommand {

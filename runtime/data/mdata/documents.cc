@@ -1,17 +1,13 @@
 #include "runtime/data/mdata/documents.h"
 
-#include <fmt/ranges.h>
-
-#include <algorithm>
-#include <cctype>
-#include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
+#include "runtime/data/mdata/input_format.h"
+#include "runtime/data/mdata/json_record.h"
 #include "runtime/data/mdata/line_reader.h"
 #include "runtime/data/mdata/tokenizers/unicode.h"
 #include "schema/error.h"
-#include "schema/json_nesting.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -21,53 +17,10 @@ constexpr int64_t kBatchBytes = 128 << 10;
 // Beyond this, plain text surely has other documents than the options say, and would exhaust the memory.
 constexpr int64_t kLongestWholeDocument = 64 * kMiB;
 
-// Whether the file is JSONL, judged by its name and, if that says nothing, by its first line.
-bool IsJsonl(std::string path, const std::string& first_line) {
-  std::ranges::transform(path, path.begin(), [](unsigned char c) { return std::tolower(c); });
-  for (const std::string_view ending : {".gz", ".zst", ".zstd"}) {
-    if (path.ends_with(ending)) path.erase(path.size() - ending.size());
-  }
-  if (path.ends_with(".jsonl") || path.ends_with(".json") || path.ends_with(".ndjson")) return true;
-  if (path.ends_with(".txt")) return false;
-  // A record that starts well counts even if it is broken, so that it is reported rather than tokenized.
-  const size_t brace = first_line.find_first_not_of(" \t");
-  const size_t quote = first_line.find_first_not_of(" \t", brace + 1);
-  return first_line[brace] == '{' && quote != std::string::npos && first_line[quote] == '"';
-}
-
-nlohmann::json ParseRecord(std::string_view line, const std::string& file, int64_t number) {
-  if (NestsTooDeeply(line)) throw Error("{}:{}: {}", file, number, kNestsTooDeeply);
-  try {
-    return nlohmann::json::parse(line);
-  } catch (const nlohmann::json::exception& error) {
-    // The library's message is "[id] its own place: cause; the text that it last read".
-    std::string_view cause = error.what();
-    cause.remove_prefix(std::min(cause.find(": ") + 2, cause.size()));
-    const auto* syntax = dynamic_cast<const nlohmann::json::parse_error*>(&error);
-    throw Error("{}:{}:{}: not valid JSON ({}); each line must be one whole object, or use `--format text`",
-                file, number, syntax != nullptr ? syntax->byte : 1,
-                syntax != nullptr ? cause.substr(0, cause.find("; last read")) : "a number is too large");
-  }
-}
-
-std::string TextOfRecord(std::string_view line, const std::string& key, const std::string& file,
-                         int64_t number) {
-  nlohmann::json record = ParseRecord(line, file, number);
-  if (!record.is_object()) {
-    throw Error(R"({}:{}: found a JSON {}; each line must be one object, such as {{"{}": "..."}})", file,
-                number, record.type_name(), key);
-  }
-  const auto field = record.find(key);
-  if (field == record.end()) {
-    std::vector<std::string> keys;
-    for (const auto& item : record.items()) keys.push_back(item.key());
-    throw Error("{}:{}: the object has no key `{}` (it has: {}); name the text's key with `--json-key`", file,
-                number, key, fmt::join(keys, ", "));
-  }
-  if (!field->is_string()) {
-    throw Error("{}:{}: `{}` must be a string, but is of type {}", file, number, key, field->type_name());
-  }
-  return std::move(field->get_ref<std::string&>());
+bool HoldsJsonl(const std::string& path, LineReader& reader, const DocumentOptions& options) {
+  const std::string_view start = reader.Peek();
+  if (options.format != InputFormat::kAuto) return options.format == InputFormat::kJsonl;
+  return IsJsonl(path, reader.source().name(), start);
 }
 
 class Batcher {
@@ -153,14 +106,18 @@ void ReadPlainText(LineReader& reader, const DocumentOptions& options, Batcher& 
 
 }  // namespace
 
+void CheckFormat(const std::string& path, const DocumentOptions& options) {
+  LineReader reader(path);
+  HoldsJsonl(path, reader, options);
+}
+
 void ReadBatches(const std::string& path, const DocumentOptions& options,
                  const std::function<void(DocumentBatch)>& consume) {
   LineReader reader(path);
+  const bool jsonl = HoldsJsonl(path, reader, options);
   do {
     if (!reader.Next()) return;
   } while (reader.blank());
-  const bool jsonl = options.format == InputFormat::kAuto ? IsJsonl(path, reader.line())
-                                                          : options.format == InputFormat::kJsonl;
   Batcher batcher(reader, jsonl, consume);
   try {
     if (jsonl) {
@@ -182,11 +139,13 @@ void ForEachDocument(const DocumentBatch& batch, const DocumentOptions& options,
     const std::string_view bytes = std::string_view(batch.bytes).substr(start, entry.end - start);
     start = entry.end;
     if (!batch.jsonl) {
-      consume(bytes, entry.ends_document);
-    } else if (const std::string text = TextOfRecord(bytes, options.json_key, batch.file, entry.line);
-               !text.empty()) {
-      consume(text, true);
+      consume(bytes, entry.ends_document ? TextEnd::kDocument : TextEnd::kNothing);
+      continue;
     }
+    const std::vector<std::string> sentences =
+        SentencesOfRecord(bytes, options.json_key, batch.file, entry.line);
+    for (const std::string& sentence : sentences)
+      consume(sentence, &sentence == &sentences.back() ? TextEnd::kDocument : TextEnd::kSequence);
   }
 }
 

@@ -35,13 +35,19 @@ struct DocumentBatch {
   int64_t file_bytes = 0;  // How much of the file, as it is stored, was read for this batch.
 };
 
+// Throws if the start of the file shows that ReadBatches would refuse it.
+void CheckFormat(const std::string& path, const DocumentOptions& options);
+
 // Streams a file. Errors name the line, and come after the batches before that line.
 void ReadBatches(const std::string& path, const DocumentOptions& options,
                  const std::function<void(DocumentBatch)>& consume);
 
-using DocumentConsumer = std::function<void(std::string_view text, bool ends_document)>;
+// What ends with a stretch of text. A document is one sequence, unless JSONL lists its sentences.
+enum class TextEnd : uint8_t { kNothing, kSequence, kDocument };
 
-// Leaves out empty documents. Errors name the line.
+using DocumentConsumer = std::function<void(std::string_view text, TextEnd end)>;
+
+// The text may be empty. Errors name the line.
 void ForEachDocument(const DocumentBatch& batch, const DocumentOptions& options,
                      const DocumentConsumer& consume);
 

@@ -58,13 +58,21 @@ void EncoderPool::DeliverOldest() {
 
 EncodedBatch EncoderPool::Encode(const DocumentBatch& batch, Encoder& encoder) const {
   EncodedBatch encoded{.file_bytes = batch.file_bytes};
-  ForEachDocument(batch, options_, [&](std::string_view text, bool ends_document) {
-    const size_t start = encoded.ids.size();
-    encoder.Encode(text, encoded.ids);
-    // SentencePiece makes nothing of white space, and Megatron gives such a document no end token.
-    if (!ends_document || encoded.ids.size() == start) return;
-    encoded.ids.push_back(tokenizer_.end_of_document);
-    encoded.document_ends.push_back(encoded.ids.size());
+  std::vector<int32_t>& ids = encoded.ids;
+  std::vector<EncodedBatch::Sequence>& sequences = encoded.sequences;
+  ForEachDocument(batch, options_, [&](std::string_view text, TextEnd end) {
+    const size_t start = ids.size();
+    ids.insert(ids.end(), tokenizer_.start_tokens.begin(), tokenizer_.start_tokens.end());
+    encoder.Encode(text, ids);
+    // SentencePiece makes nothing of white space, and Megatron leaves such a text out.
+    if (ids.size() == start + tokenizer_.start_tokens.size()) {
+      ids.resize(start);
+    } else if (end != TextEnd::kNothing) {
+      sequences.push_back({.end = ids.size(), .ends_document = false});
+    }
+    if (end != TextEnd::kDocument || sequences.empty() || sequences.back().ends_document) return;
+    ids.push_back(tokenizer_.end_of_document);
+    sequences.back() = {.end = ids.size(), .ends_document = true};
   });
   return encoded;
 }

@@ -14,8 +14,12 @@
 namespace mplan {
 
 struct EncodedBatch {
+  struct Sequence {
+    size_t end;  // In `ids`.
+    bool ends_document;
+  };
   std::vector<int32_t> ids;
-  std::vector<size_t> document_ends;  // In `ids`. Any ids after the last belong to the next batch's document.
+  std::vector<Sequence> sequences;  // Any ids after the last belong to the next batch's first.
   int64_t file_bytes = 0;
 };
 

@@ -7,6 +7,7 @@
 
 #include "runtime/data/indexed_dataset.h"
 #include "runtime/data/mdata/commands.h"
+#include "runtime/data/tokenizer_record.h"
 #include "schema/error.h"
 #include "schema/units.h"
 
@@ -89,6 +90,8 @@ void PrintJson(const IndexedDataset& dataset, const Statistics& stats) {
   object["distinct_tokens"] = stats.distinct;
   object["unigram_entropy"] = stats.entropy;
   object["first_tokens"] = stats.first_tokens;
+  if (const std::optional<TokenizerRecord> tokenizer = ReadTokenizerRecord(dataset))
+    object["tokenizer"] = nlohmann::json(*tokenizer);
   fmt::print("{}\n", object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
@@ -96,7 +99,10 @@ void PrintTable(const IndexedDataset& dataset, const Statistics& stats) {
   const auto row = [](std::string_view label, const std::string& value) {
     fmt::print("{:<17}{}\n", label, value);
   };
+  const std::optional<TokenizerRecord> tokenizer = ReadTokenizerRecord(dataset);
   row("dataset", dataset.prefix());
+  row("tokenizer", tokenizer ? fmt::format("{}, fingerprint {}", tokenizer->name, tokenizer->fingerprint)
+                             : "not recorded");
   row("documents", FormatCount(dataset.documents()));
   row("sequences", fmt::format("{}, of {} to {} tokens, {:.1f} on average", FormatCount(dataset.sequences()),
                                FormatCount(stats.shortest), FormatCount(stats.longest), stats.mean_length));

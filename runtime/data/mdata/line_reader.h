@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "runtime/data/mdata/text_source.h"
 
@@ -12,6 +13,8 @@ class LineReader {
  public:
   explicit LineReader(const std::string& path) : source_(path) {}
 
+  // The first stretch of the text, until Next is called.
+  std::string_view Peek() { return HasText() ? stretch_ : std::string_view(); }
   // Moves to the next line, or returns false at the end.
   bool Next();
   const std::string& line() const { return line_; }

@@ -29,21 +29,25 @@ void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
   CLI::App& app = *mdata.add_subcommand("tokenize", "Turn text into a .bin/.idx dataset");
   app.add_option("INPUT", command.inputs, "Plain text or JSONL, also in gzip or zstd; - is standard input")
       ->required();
-  app.add_option("-o,--output", command.output, "Write PREFIX.bin and PREFIX.idx")
+  app.add_option("-o,--output", command.output, "Write PREFIX.bin, PREFIX.idx and PREFIX.mdata")
       ->type_name("PREFIX")
       ->required();
+  app.add_flag("--force", command.force, "Replace files of those names");
   app.add_option("--tokenizer", command.tokenizer,
                  "A Hugging Face folder, a tokenizer.json, a SentencePiece model or GPT-2's vocab.json "
                  "(default: bytes, where ids 0-255 are the text and 256 ends a document)")
       ->type_name("PATH");
-  app.add_option("--eod", command.end_of_document,
+  app.add_option("--eod", command.special_tokens.end_of_document,
                  "What ends each document (default: as the tokenizer's files say)")
       ->type_name("TOKEN|ID");
+  app.add_flag_function(
+      "--bos,!--no-bos", [&command](int64_t count) { command.special_tokens.start_token = count > 0; },
+      "Whether each document gets the start token (default: if the tokenizer adds one)");
   app.add_option("--workers", command.workers, "How many threads encode (default: one for each usable core)")
       ->check(CLI::Range(1, 4096).description(""));
   AddChoice(app, "--format", command.documents.format,
             {{"auto", InputFormat::kAuto}, {"text", InputFormat::kText}, {"jsonl", InputFormat::kJsonl}},
-            "The inputs' format (default: auto, from each file's name or first line)");
+            "The inputs' format (default: auto, from each file's name and start)");
   AddChoice(
       app, "--documents", command.documents.unit,
       {{"paragraph", DocumentUnit::kParagraph}, {"line", DocumentUnit::kLine}, {"file", DocumentUnit::kFile}},

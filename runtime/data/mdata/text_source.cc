@@ -15,21 +15,36 @@ namespace {
 
 constexpr unsigned kStretchBytes = 1U << 16;
 
+// No `--format` makes text of these.
 void RefuseOtherFormats(std::string_view start, std::string_view name) {
+  using namespace std::string_view_literals;
   struct Format {
+    size_t offset;
     std::string_view signature;
-    std::string_view name;
-    std::string_view unpacker;
+    std::string_view kind;
+    std::string_view way;  // A command that prints its text, or advice.
+    bool is_command = false;
   };
-  constexpr std::array kFormats = {Format{"BZh91AY&SY", "bzip2", "bzcat"},
-                                   Format{"\xfd\x37zXZ", "xz", "xzcat"},
-                                   Format{"PK\x03\x04", "zip", "unzip -p"}};
-  for (const Format& format : kFormats) {
-    if (start.starts_with(format.signature)) {
-      throw Error(
-          "{} is a {} file, and only gzip and zstd are unpacked; use `{} FILE | mdata tokenize - -o PREFIX`",
-          name, format.name, format.unpacker);
-    }
+  constexpr std::string_view kToJsonl = "convert it to JSONL, as Hugging Face's `Dataset.to_json` does";
+  constexpr std::array kFormats = {
+      Format{4, "1AY&SY", "a bzip2 file", "bzcat", true},
+      Format{0, "\xfd\x37zXZ", "an xz file", "xzcat", true},
+      Format{0, "\x04\x22\x4d\x18", "an LZ4 file", "lz4cat", true},
+      Format{0, "PK\x03\x04", "a zip file", "unzip -p", true},
+      Format{0, "7z\xbc\xaf\x27\x1c", "a 7-Zip file", "7z x -so", true},
+      Format{257, "ustar\0"sv, "a tar file", "tar -xOf", true},
+      Format{257, "ustar  \0"sv, "a tar file", "tar -xOf", true},
+      Format{0, "\x1f\x8b\x08", "packed twice", "zcat", true},
+      Format{0, "PAR1\x15", "a Parquet file", kToJsonl},
+      Format{0, "ARROW1\0"sv, "an Arrow file", kToJsonl},
+      Format{0, "\xff\xff\xff\xff", "an Arrow stream", kToJsonl},
+      Format{0, "%PDF-", "a PDF file", "extract its text"},
+      Format{0, "MMIDIDX\0"sv, "a dataset's index", "name the dataset in `data.paths`"},
+      Format{0, "version https://git-lfs", "only a Git LFS pointer", "fetch the file with `git lfs pull`"}};
+  for (const auto& [offset, signature, kind, way, is_command] : kFormats) {
+    if (!start.substr(std::min(offset, start.size())).starts_with(signature)) continue;
+    if (is_command) throw Error("{} is {}; use `{} FILE | mdata tokenize - -o PREFIX`", name, kind, way);
+    throw Error("{} is {}; {}", name, kind, way);
   }
 }
 

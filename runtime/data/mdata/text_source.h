@@ -17,6 +17,9 @@ namespace mplan {
 // with a byte-order mark to UTF-8.
 class TextSource {
  public:
+  // Only the last stretch may have fewer bytes.
+  static constexpr size_t kShortestStretch = 32'000;
+
   explicit TextSource(const std::string& path);
 
   const std::string& name() const { return name_; }

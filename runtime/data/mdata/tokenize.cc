@@ -1,3 +1,4 @@
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -18,7 +19,7 @@ namespace mplan {
 namespace {
 
 // A mistyped last input should not surface hours into the run.
-void CheckInput(const std::string& input, const std::string& prefix) {
+void CheckInput(const std::string& input, const std::string& prefix, const DocumentOptions& options) {
   if (input == "-") return;
   if (access(input.c_str(), R_OK) != 0) throw Error("cannot read {}: {}", input, std::strerror(errno));
   std::error_code ignored;
@@ -26,10 +27,20 @@ void CheckInput(const std::string& input, const std::string& prefix) {
     throw Error("{} is a folder; name the files in it, as in {}", input,
                 (std::filesystem::path(input) / "*").string());
   }
-  for (const char* ending : {".bin", ".idx"}) {
-    if (std::filesystem::equivalent(input, prefix + ending, ignored)) {
+  for (const std::string& output : DatasetWriter::Paths(prefix)) {
+    if (std::filesystem::equivalent(input, output, ignored)) {
       throw Error("{} is an input, and the output would replace it; choose another `-o`", input);
     }
+  }
+  // A pipe can be read only once.
+  if (std::filesystem::is_regular_file(input, ignored)) CheckFormat(input, options);
+}
+
+void RefuseToReplace(const std::string& prefix) {
+  for (const std::string& output : DatasetWriter::Paths(prefix)) {
+    std::error_code ignored;
+    if (exists(std::filesystem::symlink_status(output, ignored)))
+      throw Error("{} exists already; choose another `-o`, or replace it with `--force`", output);
   }
 }
 
@@ -58,10 +69,10 @@ std::optional<int64_t> TotalBytes(const std::vector<std::string>& inputs) {
 void Write(const EncodedBatch& batch, DatasetWriter& writer) {
   const std::span ids(batch.ids);
   size_t start = 0;
-  for (const size_t end : batch.document_ends) {
+  for (const auto& [end, ends_document] : batch.sequences) {
     writer.Append(ids.subspan(start, end - start));
     writer.EndSequence();
-    writer.EndDocument();
+    if (ends_document) writer.EndDocument();
     start = end;
   }
   if (start < ids.size()) writer.Append(ids.subspan(start));
@@ -90,25 +101,30 @@ void TokenizeInputs(const TokenizeCommand& command, const OpenedTokenizer& opene
 
 void Run(const TokenizeCommand& command) {
   const std::string prefix = StripDatasetEnding(command.output);
-  const OpenedTokenizer opened = OpenTokenizer(command.tokenizer, command.end_of_document);
-  const int64_t vocab = opened.tokenizer->vocab();
-  for (const std::string& input : command.inputs) CheckInput(input, prefix);
+  const OpenedTokenizer opened = OpenTokenizer(command.tokenizer, command.special_tokens);
+  for (const std::string& input : command.inputs) CheckInput(input, prefix, command.documents);
+  if (!command.force) RefuseToReplace(prefix);
   PrepareFolder(prefix);
 
   InterruptCleanup cleanup(DatasetWriter::PartialPaths(prefix));
-  DatasetWriter writer(prefix, TokenTypeFor(vocab));
+  DatasetWriter writer(prefix, TokenTypeFor(opened.vocab));
   TokenizeInputs(command, opened, writer);
   if (writer.documents() == 0) {
     throw Error("there is no text in {}, so nothing was written",
                 command.inputs.size() == 1 ? command.inputs.front() : "any input");
   }
+  writer.Record(opened.record);
   writer.Finish();
+  if (!command.force) RefuseToReplace(prefix);  // Another job may have written there meanwhile.
   cleanup.Postpone();
   writer.Publish();
   fmt::print(
-      "wrote {0}.bin and {0}.idx: {1} document{2}, {3} tokens, a vocabulary of {4}, end-of-document id {5}\n",
+      "wrote {0}.bin and {0}.idx: {1} document{2}, {3} tokens, a vocabulary of {4}, {5}end-of-document id "
+      "{6}\n",
       prefix, FormatCount(writer.documents()), writer.documents() == 1 ? "" : "s",
-      FormatCount(writer.tokens()), vocab, opened.end_of_document);
+      FormatCount(writer.tokens()), opened.vocab,
+      opened.start_tokens.empty() ? "" : fmt::format("start id {}, ", fmt::join(opened.start_tokens, " ")),
+      opened.end_of_document);
 }
 
 }  // namespace mplan

@@ -2,19 +2,24 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
+#include <vector>
 
+#include "runtime/checkpoint/hugging_face/special_tokens.h"
 #include "runtime/data/mdata/tokenizers/tokenizer.h"
+#include "runtime/data/tokenizer_record.h"
 
 namespace mplan {
 
 struct OpenedTokenizer {
   std::unique_ptr<Tokenizer> tokenizer;
+  int64_t vocab = 0;  // One more than the highest id.
+  std::vector<int32_t> start_tokens;
   int32_t end_of_document = 0;
+  TokenizerRecord record;
 };
 
-// Takes the values of --tokenizer and --eod.
-OpenedTokenizer OpenTokenizer(const std::string& name, const std::optional<std::string>& end_of_document);
+// Takes the value of --tokenizer.
+OpenedTokenizer OpenTokenizer(const std::string& name, const SpecialTokenFlags& flags);
 
 }  // namespace mplan

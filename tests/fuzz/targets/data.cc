@@ -26,7 +26,7 @@ void ReadSamples() {
 
 void ReadText(const std::string& name, const DocumentOptions& options) {
   ReadBatches(name, options, [&options](const DocumentBatch& batch) {
-    ForEachDocument(batch, options, [](std::string_view text, bool) { std::ignore = std::string(text); });
+    ForEachDocument(batch, options, [](std::string_view text, TextEnd) { std::ignore = std::string(text); });
   });
 }
 

@@ -16,11 +16,12 @@ void Consume(const std::string& input) {
     ExportTokenizer(files["export"].empty() ? "." : Lines(files["export"]).front(), {}, std::nullopt, 1000);
     return;
   }
-  const OpenedTokenizer opened = OpenTokenizer(".", std::nullopt);
-  std::vector<int32_t> ids = {opened.end_of_document};
+  const OpenedTokenizer opened = OpenTokenizer(".", {});
+  std::vector<int32_t> ids = opened.start_tokens;
+  ids.push_back(opened.end_of_document);
   if (IsUtf8(files["text"])) opened.tokenizer->MakeEncoder()->Encode(files["text"], ids);
   for (const int32_t id : ids) {
-    if (id < 0 || id >= opened.tokenizer->vocab()) throw std::logic_error("an id is outside the vocabulary");
+    if (id < 0 || id >= opened.vocab) throw std::logic_error("an id is outside the vocabulary");
   }
 }
 

@@ -20,7 +20,6 @@ struct AddedToken {
 class AddedTokens {
  public:
   void Add(std::string_view text, AddedToken token);
-  bool Contains(std::string_view text) const { return LongestPrefix(text).length == text.size(); }
 
   // Appends the id of each token in the text, taking the leftmost and then the longest. Calls
   // `encode` for the stretches between them, in order.

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
-#include <span>
 
+#include "runtime/data/mdata/tokenizers/unicode.h"
 #include "schema/error.h"
 
 namespace mplan {
 namespace {
 
-constexpr size_t kCachedWords = size_t{1} << 16;
 constexpr int32_t kNowhere = -1;
 
 }  // namespace
@@ -34,67 +33,64 @@ const Merge* MergeTable::Find(int32_t left, int32_t right) const {
   return merge.left == kNoToken ? nullptr : &merge;
 }
 
-WordEncoder::WordEncoder(const BpeModel& model) : model_(model), cache_(kCachedWords) {}
-
-void WordEncoder::Encode(std::string_view word, std::vector<int32_t>& ids) {
-  CachedWord& cached = cache_[std::hash<std::string_view>()(word) % kCachedWords];
-  if (word == std::string_view(cached.bytes.data(), cached.length)) {
-    for (const int32_t id : std::span(cached.ids).first(cached.count)) ids.push_back(id);
-    return;
-  }
-  const size_t start = ids.size();
-  EncodeAfresh(word, ids);
-  const std::span fresh = std::span(ids).subspan(start);
-  if (word.size() > cached.bytes.size() || fresh.size() > cached.ids.size()) return;
-  cached.length = word.size();
-  cached.count = fresh.size();
-  std::ranges::copy(word, cached.bytes.begin());
-  std::ranges::copy(fresh, cached.ids.begin());
-}
-
-void WordEncoder::EncodeAfresh(std::string_view word, std::vector<int32_t>& ids) {
+void BpeEncoder::Encode(std::string_view word, std::vector<int32_t>& ids) {
   if (!model_.whole_words.empty()) {
     if (const auto whole = model_.whole_words.find(std::string(word)); whole != model_.whole_words.end()) {
       ids.push_back(whole->second);
       return;
     }
   }
-  SplitIntoBytes(word);
+  SplitIntoSymbols(word);
   ApplyMerges();
   for (const Symbol& symbol : symbols_) {
     if (symbol.id != kNoToken) ids.push_back(symbol.id);
   }
 }
 
-void WordEncoder::SplitIntoBytes(std::string_view word) {
+void BpeEncoder::SplitIntoSymbols(std::string_view word) {
   if (word.size() > INT32_MAX) throw Error("a word is longer than 2 GiB");
   symbols_.clear();
-  bool after_unknown = false;
-  for (const unsigned char byte : word) {
-    int32_t id = model_.byte_tokens[byte];
-    const bool unknown = id == kNoToken;
-    if (unknown && !(after_unknown && model_.fuse_unknown)) id = model_.unknown;
-    after_unknown = unknown;
+  const auto add = [this](int32_t id) {
     const auto position = static_cast<int32_t>(symbols_.size());
     if (id != kNoToken) symbols_.push_back({.id = id, .previous = position - 1, .next = position + 1});
+  };
+  for (bool after_unknown = false; !word.empty();) {
+    std::string_view rest = word.substr(1);
+    auto known = model_.character_tokens.end();
+    if (model_.by_character) {
+      rest = word;
+      known = model_.character_tokens.find(TakeCodePoint(rest));
+    }
+    const std::string_view unit = word.substr(0, word.size() - rest.size());
+    word = rest;
+    bool unknown = false;
+    if (known != model_.character_tokens.end()) {
+      add(known->second);
+    } else if (CoversAll(model_.byte_tokens, unit)) {
+      for (const unsigned char byte : unit) add(model_.byte_tokens[byte]);
+    } else {
+      unknown = true;
+      if (!(after_unknown && model_.fuse_unknown)) add(model_.unknown);
+    }
+    after_unknown = unknown;
   }
   if (!symbols_.empty()) symbols_.back().next = kNowhere;
 }
 
-const Merge* WordEncoder::MergeAt(int32_t position) const {
+const Merge* BpeEncoder::MergeAt(int32_t position) const {
   const Symbol& symbol = symbols_[position];
   if (symbol.id == kNoToken || symbol.next == kNowhere) return nullptr;
   return model_.merges.Find(symbol.id, symbols_[symbol.next].id);
 }
 
-void WordEncoder::Propose(int32_t position) {
+void BpeEncoder::Propose(int32_t position) {
   if (const Merge* merge = MergeAt(position)) {
     proposals_.push_back((static_cast<uint64_t>(merge->rank) << 32) | static_cast<uint64_t>(position));
     std::ranges::push_heap(proposals_, std::greater());
   }
 }
 
-void WordEncoder::ApplyMerges() {
+void BpeEncoder::ApplyMerges() {
   for (int32_t position = 0; position < std::ssize(symbols_); ++position) Propose(position);
   while (!proposals_.empty()) {
     std::ranges::pop_heap(proposals_, std::greater());

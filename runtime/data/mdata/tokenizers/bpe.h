@@ -1,16 +1,15 @@
 // Byte-pair encoding of single words.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-namespace mplan {
+#include "runtime/data/mdata/tokenizers/tokenizer.h"
 
-inline constexpr int32_t kNoToken = -1;
+namespace mplan {
 
 struct Merge {
   int32_t left = kNoToken;
@@ -35,8 +34,11 @@ class MergeTable {
 };
 
 struct BpeModel {
-  // A byte without a token becomes `unknown`, or is dropped if there is none.
-  std::array<int32_t, 256> byte_tokens{};
+  // A word starts as its bytes, or as its characters with bytes for those that have no token. What is left
+  // becomes `unknown`, or is dropped if there is none.
+  bool by_character = false;
+  std::unordered_map<int32_t, int32_t> character_tokens;  // By code point.
+  ByteTokens byte_tokens{};
   int32_t unknown = kNoToken;
   bool fuse_unknown = false;
   MergeTable merges;
@@ -44,35 +46,27 @@ struct BpeModel {
   std::unordered_map<std::string, int32_t> whole_words;
 };
 
-// One thread's encoder. It remembers recent words in a fixed amount of memory.
-class WordEncoder {
+// One thread's encoder.
+class BpeEncoder {
  public:
-  explicit WordEncoder(const BpeModel& model);
+  explicit BpeEncoder(const BpeModel& model) : model_(model) {}
 
   // Appends the ids of a word that is not empty.
   void Encode(std::string_view word, std::vector<int32_t>& ids);
 
  private:
-  struct alignas(64) CachedWord {
-    uint8_t length = 0;
-    uint8_t count = 0;
-    std::array<char, 26> bytes{};
-    std::array<int32_t, 9> ids{};
-  };
   struct Symbol {
     int32_t id;  // kNoToken once it has joined the one before.
     int32_t previous;
     int32_t next;
   };
 
-  void EncodeAfresh(std::string_view word, std::vector<int32_t>& ids);
-  void SplitIntoBytes(std::string_view word);
+  void SplitIntoSymbols(std::string_view word);
   const Merge* MergeAt(int32_t position) const;
   void Propose(int32_t position);
   void ApplyMerges();
 
   const BpeModel& model_;
-  std::vector<CachedWord> cache_;
   std::vector<Symbol> symbols_;
   std::vector<uint64_t> proposals_;  // A heap of ranks (high half) and positions, so no word is quadratic.
 };

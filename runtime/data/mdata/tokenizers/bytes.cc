@@ -13,10 +13,7 @@ class ByteEncoder final : public Encoder {
 
 class ByteTokenizer final : public Tokenizer {
  public:
-  int64_t vocab() const override { return 257; }
   bool bytewise() const override { return true; }
-  std::optional<int32_t> Find(const std::string& /*token*/) const override { return std::nullopt; }
-  std::optional<int32_t> usual_end() const override { return 256; }
   std::unique_ptr<Encoder> MakeEncoder() const override { return std::make_unique<ByteEncoder>(); }
 };
 

@@ -77,6 +77,7 @@ class Translator {
     if (escape == R"(\s)") return set(kSpace);
     if (escape == R"(\S)") return in_class ? std::string(kNotSpace) : fmt::format("[^{}]", kSpace);
     if (escape == R"(\d)") return set(CategoryMembers("Nd"));
+    if (!in_class && (escape == R"(\A)" || escape == R"(\z)")) return std::string(escape);
     const auto escaped = static_cast<unsigned char>(escape.back());
     if (std::isalnum(escaped) != 0 &&
         std::string_view("fnrt").find(escape.back()) == std::string_view::npos) {

@@ -24,17 +24,9 @@ class SentencePieceEncoder final : public Encoder {
 
 class SentencePieceTokenizer final : public Tokenizer {
  public:
-  bool Load(std::string_view model) { return model_.LoadFromSerializedProto(model).ok(); }
-
-  int64_t vocab() const override { return model_.GetPieceSize(); }
-
-  std::optional<int32_t> Find(const std::string& token) const override {
-    const int id = model_.PieceToId(token);  // The unknown token's, if there is no such piece.
-    return model_.IdToPiece(id) == token ? std::optional(id) : std::nullopt;
-  }
-
-  std::optional<int32_t> usual_end() const override {
-    return model_.eos_id() >= 0 ? std::optional(model_.eos_id()) : std::nullopt;
+  explicit SentencePieceTokenizer(std::string_view model) {
+    if (const auto status = model_.LoadFromSerializedProto(model); !status.ok())
+      throw Error("SentencePiece cannot load it: {}", status.ToString());
   }
 
   std::unique_ptr<Encoder> MakeEncoder() const override {
@@ -48,9 +40,7 @@ class SentencePieceTokenizer final : public Tokenizer {
 }  // namespace
 
 std::unique_ptr<Tokenizer> MakeSentencePieceTokenizer(std::string_view model) {
-  auto tokenizer = std::make_unique<SentencePieceTokenizer>();
-  if (!tokenizer->Load(model)) return nullptr;
-  return tokenizer;
+  return std::make_unique<SentencePieceTokenizer>(model);
 }
 
 }  // namespace mplan

@@ -1,13 +1,22 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
 
 namespace mplan {
+
+inline constexpr int32_t kNoToken = -1;
+
+// Each byte's id, or kNoToken.
+using ByteTokens = std::array<int32_t, 256>;
+
+inline bool CoversAll(const ByteTokens& tokens, std::string_view bytes) {
+  return std::ranges::none_of(bytes, [&](unsigned char byte) { return tokens[byte] == kNoToken; });
+}
 
 // Turns text into ids, on one thread.
 class Encoder {
@@ -21,20 +30,15 @@ class Encoder {
 class Tokenizer {
  public:
   virtual ~Tokenizer() = default;
-  // One more than the highest id.
-  virtual int64_t vocab() const = 0;
   // Whether any bytes may be encoded, cut anywhere. Otherwise a text is a whole document in valid UTF-8.
   virtual bool bytewise() const { return false; }
-  virtual std::optional<int32_t> Find(const std::string& token) const = 0;
-  // The id that ends a document when nothing else names one.
-  virtual std::optional<int32_t> usual_end() const = 0;
   virtual std::unique_ptr<Encoder> MakeEncoder() const = 0;
 };
 
-// Ids 0 to 255 are the text's bytes, and 256 ends a document.
+// Ids 0 to 255 are the text's bytes.
 std::unique_ptr<Tokenizer> MakeByteTokenizer();
 
-// Takes the content of a model file. Returns null if it is not a SentencePiece model.
+// Takes the content of a model file.
 std::unique_ptr<Tokenizer> MakeSentencePieceTokenizer(std::string_view model);
 
 }  // namespace mplan

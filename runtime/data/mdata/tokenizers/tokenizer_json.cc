@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "runtime/data/mdata/tokenizers/byte_level.h"
+#include "runtime/data/mdata/tokenizers/pipeline.h"
 #include "runtime/data/mdata/tokenizers/regex_dialect.h"
 #include "schema/error.h"
 #include "schema/json_integer.h"
@@ -13,9 +13,13 @@ namespace mplan {
 namespace {
 
 using nlohmann::json;
+// Each token's id, by its spelling in the file.
+using Vocabulary = std::unordered_map<std::string, int32_t>;
 
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+constexpr std::string_view kSpaceMark = "\u2581";
 
 // Text goes one call deeper for each pre-tokenizer.
 constexpr size_t kMostSteps = 100;
@@ -46,29 +50,69 @@ std::vector<const json*> Steps(const json& description, const char* key, const c
   return steps;
 }
 
-std::vector<NormalForm> ReadNormalizer(const json& description) {
-  std::vector<NormalForm> forms;
-  for (const json* step : Steps(description, "normalizer", "normalizers")) {
-    const std::string type = TypeOf(*step);
-    if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {
-      throw Error("the normalizer `{}` is not supported; NFC, NFD, NFKC and NFKD are", type);
-    }
-    forms.push_back({.compatibility = type.starts_with("NFK"), .composed = type.ends_with('C')});
-  }
-  return forms;
-}
-
-PreTokenizer ReadSplit(const json& step) {
+Regex ReadPattern(const json& step) {
   const json& pattern = step.at("pattern");
   const bool literal = pattern.contains("String");
   const auto source = pattern.at(literal ? "String" : "Regex").get<std::string>();
-  PreTokenizer split{.regex = Regex(literal ? LiteralRegex(source) : TranslateRegex(source), source)};
+  return {literal ? LiteralRegex(source) : TranslateRegex(source), source};
+}
+
+std::vector<Normalizer> ReadNormalizers(const json& description) {
+  std::vector<Normalizer> normalizers;
+  for (const json* step : Steps(description, "normalizer", "normalizers")) {
+    const std::string type = TypeOf(*step);
+    if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
+      normalizers.emplace_back(
+          NormalForm{.compatibility = type.starts_with("NFK"), .composed = type.ends_with('C')});
+    } else if (type == "Prepend") {
+      normalizers.emplace_back(Prepend{.prefix = step->at("prepend")});
+    } else if (type == "Replace") {
+      normalizers.emplace_back(Replace{.regex = ReadPattern(*step), .content = step->at("content")});
+    } else if (type == "Strip") {
+      normalizers.emplace_back(Strip{.left = step->at("strip_left"), .right = step->at("strip_right")});
+    } else if (type == "Precompiled") {
+      if (const auto map = Get<std::string>(*step, "precompiled_charsmap", ""); !map.empty())
+        normalizers.emplace_back(CharacterMap(map));
+    } else {
+      throw Error(
+          "the normalizer `{}` is not supported; NFC, NFD, NFKC, NFKD, Precompiled, Prepend, Replace and "
+          "Strip are",
+          type);
+    }
+  }
+  return normalizers;
+}
+
+PreTokenizer ReadMetaspace(const json& step) {
+  PreTokenizer metaspace{.space = step.at("replacement")};
+  if (metaspace.space.empty()) throw Error("the `replacement` of `Metaspace` is empty");
+  const auto scheme =
+      Get<std::string>(step, "prepend_scheme", Get(step, "add_prefix_space", true) ? "always" : "never");
+  if (scheme == "always") {
+    metaspace.prefix = PrefixSpace::kAlways;
+  } else if (scheme == "first") {
+    metaspace.prefix = PrefixSpace::kFirst;
+  } else if (scheme != "never") {
+    throw Error("the `prepend_scheme` `{}` is not supported; always, first and never are", scheme);
+  }
+  if (Get(step, "split", true))
+    metaspace.regex = Regex(fmt::format("{0}[^{0}]*", LiteralRegex(metaspace.space)), metaspace.space);
+  return metaspace;
+}
+
+PreTokenizer ReadSplit(const json& step) {
+  PreTokenizer split{.regex = ReadPattern(step)};
   const auto behavior = step.at("behavior").get<std::string>();
   if (behavior == "Removed") {
     split.keep_matches = Get(step, "invert", false);
     split.keep_gaps = !split.keep_matches;
+  } else if (behavior == "MergedWithPrevious" && !Get(step, "invert", false)) {
+    split.join_matches = true;
   } else if (behavior != "Isolated") {
-    throw Error("the Split behavior `{}` is not supported; Isolated and Removed are", behavior);
+    throw Error(
+        "the Split behavior `{}` is not supported; Isolated, Removed and MergedWithPrevious without `invert` "
+        "are",
+        behavior);
   }
   return split;
 }
@@ -76,14 +120,21 @@ PreTokenizer ReadSplit(const json& step) {
 PreTokenizer ReadPreTokenizer(const json& step, bool last) {
   const std::string type = TypeOf(step);
   if (type == "Split") return ReadSplit(step);
+  if (type == "Metaspace") return ReadMetaspace(step);
+  if (type == "WhitespaceSplit")
+    return {.regex = Regex(TranslateRegex(R"(\s+)"), type), .keep_matches = false};
   if (type == "Digits") {
     return {.regex = Regex(DigitRegex() + (Get(step, "individual_digits", false) ? "" : "+"), type)};
   }
   if (type != "ByteLevel") {
-    throw Error("the pre-tokenizer `{}` is not supported; ByteLevel, Split, Digits and Sequence are", type);
+    throw Error(
+        "the pre-tokenizer `{}` is not supported; ByteLevel, Digits, Metaspace, Split and WhitespaceSplit "
+        "are",
+        type);
   }
   if (!last) throw Error("a pre-tokenizer after `ByteLevel` is not supported");
-  PreTokenizer byte_level{.add_prefix_space = step.at("add_prefix_space").get<bool>()};
+  PreTokenizer byte_level{.prefix = step.at("add_prefix_space").get<bool>() ? PrefixSpace::kAlways
+                                                                            : PrefixSpace::kNever};
   if (Get(step, "use_regex", true)) byte_level.regex = Regex(TranslateRegex(kGpt2Words), kGpt2Words);
   return byte_level;
 }
@@ -148,31 +199,45 @@ MergeTable ReadMerges(const json& list, const Vocabulary& vocabulary) {
   return MergeTable(merges);
 }
 
-void RefuseOtherModels(const json& model) {
-  if (const auto type = Get<std::string>(model, "type", "BPE"); type != "BPE") {
-    throw Error("the model `{}` is not supported; only byte-level BPE is, or a SentencePiece .model file",
-                type);
-  }
+void RefuseOtherOptions(const json& model, bool byte_level) {
   const auto refuse_if = [&](bool used, const char* key) {
     if (used) throw Error("the BPE option `{}` is not supported", key);
   };
   refuse_if(Get(model, "dropout", 0.0) != 0, "dropout");
-  refuse_if(Get(model, "byte_fallback", false), "byte_fallback");
+  refuse_if(byte_level && Get(model, "byte_fallback", false), "byte_fallback");
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     refuse_if(!Get<std::string>(model, key, "").empty(), key);
   }
 }
 
-BpeModel ReadModel(const json& model, const Vocabulary& vocabulary) {
-  BpeModel bpe{.fuse_unknown = Get(model, "fuse_unk", false),
+// With `byte_fallback`, the tokens <0x00> to <0xFF>.
+ByteTokens FallbackTokens(const json& model, const Vocabulary& vocabulary) {
+  ByteTokens tokens;
+  tokens.fill(kNoToken);
+  if (!Get(model, "byte_fallback", false)) return tokens;
+  for (size_t byte = 0; byte < tokens.size(); ++byte) {
+    if (const auto found = vocabulary.find(fmt::format("<0x{:02X}>", byte)); found != vocabulary.end())
+      tokens[byte] = found->second;
+  }
+  return tokens;
+}
+
+BpeModel ReadBpe(const json& model, const Vocabulary& vocabulary, bool byte_level) {
+  RefuseOtherOptions(model, byte_level);
+  BpeModel bpe{.by_character = !byte_level,
+               .byte_tokens = FallbackTokens(model, vocabulary),
+               .fuse_unknown = Get(model, "fuse_unk", false),
                .merges = ReadMerges(model.at("merges"), vocabulary)};
-  bpe.byte_tokens.fill(kNoToken);
   const bool ignore_merges = Get(model, "ignore_merges", false);
   const std::unordered_map<int32_t, char> alphabet = BytesByCharacter();
   for (const auto& [token, id] : vocabulary) {
-    std::string bytes = BytesOf(token, alphabet);
-    if (bytes.size() == 1) bpe.byte_tokens[static_cast<unsigned char>(bytes.front())] = id;
-    if (ignore_merges) bpe.whole_words.emplace(std::move(bytes), id);
+    std::string text = byte_level ? BytesOf(token, alphabet) : token;
+    if (byte_level) {
+      if (text.size() == 1) bpe.byte_tokens[static_cast<unsigned char>(text.front())] = id;
+    } else if (std::string_view rest = text; !rest.empty()) {
+      if (const int32_t character = TakeCodePoint(rest); rest.empty()) bpe.character_tokens[character] = id;
+    }
+    if (ignore_merges) bpe.whole_words.emplace(std::move(text), id);
   }
   if (Has(model, "unk_token") && std::ranges::count(bpe.byte_tokens, kNoToken) > 0) {
     const auto name = model.at("unk_token").get<std::string>();
@@ -182,9 +247,55 @@ BpeModel ReadModel(const json& model, const Vocabulary& vocabulary) {
   return bpe;
 }
 
-void ReadAddedTokens(const json& list, ByteLevelPipeline& pipeline, Vocabulary& vocabulary) {
+// SentencePiece's BPE takes a whole text as one word. If no merge joins a space to the word before it,
+// cutting there changes nothing, and lets the cache of words work.
+bool MayCutBeforeSpaces(const BpeModel& bpe, const Vocabulary& vocabulary) {
+  const bool drops_characters = bpe.unknown == kNoToken && std::ranges::count(bpe.byte_tokens, kNoToken) > 0;
+  if (!bpe.by_character || drops_characters || !bpe.whole_words.empty() ||
+      !vocabulary.contains(std::string(kSpaceMark)))
+    return false;
+  return std::ranges::none_of(vocabulary, [](const auto& entry) {
+    std::string_view token = entry.first;
+    while (token.starts_with(kSpaceMark)) token.remove_prefix(kSpaceMark.size());
+    return token.find(kSpaceMark) != std::string_view::npos;
+  });
+}
+
+UnigramModel ReadUnigram(const json& model, Vocabulary& vocabulary) {
+  const auto& pieces = model.at("vocab").get_ref<const json::array_t&>();
+  for (int32_t id = 0; id < std::ssize(pieces); ++id) vocabulary[pieces[id].at(0).get<std::string>()] = id;
+  if (Has(model, "unk_id") && !IsCount(model.at("unk_id"), std::ssize(pieces) - 1))
+    throw Error("the `unk_id` is outside the vocabulary");
+  UnigramModel unigram(Get(model, "unk_id", kNoToken), FallbackTokens(model, vocabulary));
+  for (int32_t id = 0; id < std::ssize(pieces); ++id)
+    unigram.Add(pieces[id].at(0).get_ref<const std::string&>(), id, pieces[id].at(1));
+  return unigram;
+}
+
+// Returns the model's vocabulary.
+Vocabulary ReadModel(const json& model, bool byte_level, Pipeline& pipeline) {
+  // Older files leave the type out.
+  const auto type = Get<std::string>(model, "type", model.at("vocab").is_array() ? "Unigram" : "BPE");
+  Vocabulary vocabulary;
+  if (type == "Unigram" && !byte_level) {
+    pipeline.model = ReadUnigram(model, vocabulary);
+    return vocabulary;
+  }
+  if (type != "BPE")
+    throw Error("the model `{}` is not supported; BPE is, and Unigram without `ByteLevel`", type);
+  vocabulary = ReadVocabulary(model.at("vocab"));
+  BpeModel bpe = ReadBpe(model, vocabulary, byte_level);
+  if (MayCutBeforeSpaces(bpe, vocabulary))
+    pipeline.pre_tokenizers.push_back(
+        {.regex = Regex(fmt::format("{0}+[^{0}]*", LiteralRegex(kSpaceMark)), kSpaceMark)});
+  pipeline.model = std::move(bpe);
+  return vocabulary;
+}
+
+void ReadAddedTokens(const json& list, Pipeline& pipeline, Vocabulary vocabulary) {
+  Matcher matcher;
   for (const json& entry : list) {
-    auto text = entry.at("content").get<std::string>();
+    const auto text = entry.at("content").get<std::string>();
     if (text.empty()) continue;
     if (Get(entry, "single_word", false)) {
       throw Error("`single_word`, which the added token `{}` sets, is not supported", text);
@@ -197,8 +308,9 @@ void ReadAddedTokens(const json& list, ByteLevelPipeline& pipeline, Vocabulary& 
     const AddedToken token{
         .id = id, .strip_left = Get(entry, "lstrip", false), .strip_right = Get(entry, "rstrip", false)};
     if (Get(entry, "normalized", false)) {
-      for (const NormalForm form : pipeline.normal_forms) text = Normalize(text, form);
-      pipeline.normalized_tokens.Add(text, token);
+      NormalText normal{.text = text};
+      Normalize(pipeline.normalizers, matcher, normal);
+      pipeline.normalized_tokens.Add(normal.text, token);
     } else {
       pipeline.raw_tokens.Add(text, token);
     }
@@ -207,30 +319,15 @@ void ReadAddedTokens(const json& list, ByteLevelPipeline& pipeline, Vocabulary& 
 
 }  // namespace
 
-bool IsByteLevel(const json& description) {
-  return std::ranges::any_of(Steps(description, "pre_tokenizer", "pretokenizers"),
-                             [](const json* step) { return TypeOf(*step) == "ByteLevel"; });
-}
-
 std::unique_ptr<Tokenizer> ReadTokenizerJson(const json& description) {
-  if (!Has(description, "model") || !description.at("model").is_object()) {
-    throw Error("there is no `model` object, so this is not a tokenizer.json");
-  }
-  if (!IsByteLevel(description)) {
-    throw Error(
-        "there is no `ByteLevel` pre-tokenizer, and only byte-level BPE is read from JSON; for a "
-        "SentencePiece tokenizer, give its .model file");
-  }
-  const json& model = description.at("model");
-  RefuseOtherModels(model);
-  ByteLevelPipeline pipeline{.normal_forms = ReadNormalizer(description)};
+  Pipeline pipeline{.normalizers = ReadNormalizers(description)};
   const std::vector<const json*> steps = Steps(description, "pre_tokenizer", "pretokenizers");
   for (const json* step : steps)
     pipeline.pre_tokenizers.push_back(ReadPreTokenizer(*step, step == steps.back()));
-  Vocabulary vocabulary = ReadVocabulary(model.at("vocab"));
-  pipeline.model = ReadModel(model, vocabulary);
-  ReadAddedTokens(Get(description, "added_tokens", json::array()), pipeline, vocabulary);
-  return MakeByteLevelTokenizer(std::move(pipeline), std::move(vocabulary));
+  const bool byte_level = !steps.empty() && TypeOf(*steps.back()) == "ByteLevel";
+  Vocabulary vocabulary = ReadModel(description.at("model"), byte_level, pipeline);
+  ReadAddedTokens(Get(description, "added_tokens", json::array()), pipeline, std::move(vocabulary));
+  return MakePipelineTokenizer(std::move(pipeline));
 }
 
 }  // namespace mplan

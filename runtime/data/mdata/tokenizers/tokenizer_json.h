@@ -7,12 +7,8 @@
 
 namespace mplan {
 
-// Both take the content of a tokenizer.json. Their errors do not name the file, and may be the JSON
-// library's.
-
-bool IsByteLevel(const nlohmann::json& description);
-
-// Refuses whatever would give other ids than Hugging Face's.
+// Takes the content of a tokenizer.json, and refuses whatever would give other ids than Hugging Face's.
+// Errors do not name the file, and may be the JSON library's.
 std::unique_ptr<Tokenizer> ReadTokenizerJson(const nlohmann::json& description);
 
 }  // namespace mplan

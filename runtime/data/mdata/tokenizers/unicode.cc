@@ -84,6 +84,12 @@ int32_t TakeCodePoint(std::string_view& text) {
   return code_point;
 }
 
+std::string_view TakeCharacter(std::string_view& text) {
+  const std::string_view before = text;
+  TakeCodePoint(text);
+  return before.substr(0, before.size() - text.size());
+}
+
 size_t LeadingSpace(std::string_view text) {
   size_t length = 0;
   for (std::string_view rest = text; !rest.empty() && IsSpace(TakeCodePoint(rest));) {

@@ -12,6 +12,7 @@ bool IsUtf8(std::string_view text);
 
 // Removes the text's first character and returns it.
 int32_t TakeCodePoint(std::string_view& text);
+std::string_view TakeCharacter(std::string_view& text);
 
 // How many bytes of Unicode's White_Space start or end the text.
 size_t LeadingSpace(std::string_view text);
