@@ -15,6 +15,7 @@
 #include "compiler/too_large.h"
 #include "compiler/verify/verify.h"
 #include "schema/error.h"
+#include "schema/output_file.h"
 #include "schema/plan_file.h"
 #include "schema/segments.h"
 #include "schema/shell_quote.h"
@@ -92,15 +93,13 @@ std::optional<pb::Plan> LoadVerified(const ConfigSource& source) {
   return plan;
 }
 
-int RunCompile(const ConfigSource& source, const std::string& output) {
-  if (IsSameFile(source.name, output) || output.ends_with(".toml")) {
-    throw Error("the plan would overwrite a config; give -o a name such as plan.pb, not {}", output);
-  }
+int RunCompile(const ConfigSource& source, const std::string& output, bool force) {
+  const bool is_piped = output == "-" || output == "/dev/stdout";
+  if (!is_piped) RequireReplaceable({"-o", output, force}, LooksLikePlan);
   Diagnostics diagnostics;
   const std::optional<pb::Plan> plan = CompileRunnable(source, diagnostics);
   PrintDiagnostics(diagnostics);
   if (!plan) return kExitFailed;
-  const bool is_piped = output == "-" || output == "/dev/stdout";
   if (is_piped) {
     fmt::print("{}", EncodePlan(*plan));
   } else {

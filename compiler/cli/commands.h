@@ -15,7 +15,7 @@ void PrintDiagnostics(const Diagnostics& diagnostics);
 // The plan in a file or of a config, once it has passed the proof. Faults in a config are printed.
 std::optional<pb::Plan> LoadVerified(const ConfigSource& source);
 
-int RunCompile(const ConfigSource& source, const std::string& output);
+int RunCompile(const ConfigSource& source, const std::string& output, bool force);
 int RunCheck(const std::vector<std::string>& configs, const std::vector<std::string>& overrides,
              const std::string& format, bool warnings_as_errors);
 

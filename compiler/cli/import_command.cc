@@ -1,15 +1,14 @@
 #include "compiler/cli/import_command.h"
 
 #include <CLI/CLI.hpp>
-#include <cerrno>
-#include <fstream>
 #include <memory>
 
-#include "compiler/config/sources.h"
 #include "compiler/config/text.h"
 #include "compiler/import/flag_table.h"
 #include "compiler/import/import.h"
 #include "schema/error.h"
+#include "schema/output_file.h"
+#include "schema/plan_file.h"
 
 namespace mplan {
 namespace {
@@ -20,6 +19,7 @@ struct ImportOptions {
   std::vector<std::string> path_map;
   std::vector<std::string> assumptions;
   std::string output = "-";
+  bool force = false;
   bool lists_words = false;
   bool lists_flags = false;
 };
@@ -56,15 +56,11 @@ ImportRequest RequestOf(const ImportOptions& options) {
   return request;
 }
 
-void WriteOutput(const std::string& text, const std::string& path, const importer::Report& report) {
-  for (int file = 0; file < report.file_count(); ++file) {
-    if (IsSameFile(report.Name(file), path))
-      throw Error("the output would overwrite the script {}; give -o another name", path);
-  }
-  std::ofstream file(path, std::ios::binary);
-  file << text;
-  file.close();
-  if (!file) throw Error("cannot write {}: {}", path, std::generic_category().message(errno));
+void RequireOutput(const ImportOptions& options) {
+  if (options.output == "-") return;
+  const Output output{"-o", options.output, options.force};
+  // A list of words has no place for a seal.
+  options.lists_words ? RequireUnused(output) : RequireReplaceable(output, Seal::kImportedConfig);
 }
 
 int RunImport(const ImportOptions& options) {
@@ -73,6 +69,7 @@ int RunImport(const ImportOptions& options) {
     return 0;
   }
   const ImportRequest request = RequestOf(options);
+  RequireOutput(options);
   importer::Session session{request};
   const std::optional<std::string> text = options.lists_words ? ImportWords(session) : ImportConfig(session);
   fmt::print(stderr, "{}", session.report.Render());
@@ -80,7 +77,7 @@ int RunImport(const ImportOptions& options) {
   if (options.output == "-") {
     fmt::print("{}", *text);
   } else {
-    WriteOutput(*text, options.output, session.report);
+    SaveFile(options.lists_words ? *text : Sealed(*text, Seal::kImportedConfig), options.output);
   }
   return 0;
 }
@@ -118,6 +115,7 @@ void AddImportCommand(CLI::App& app, int& status) {
       ->check(CLI::Range(1, 1'000'000));
   command->add_option("-o,--output", options->output, "Where to write; - is standard output")
       ->capture_default_str();
+  command->add_flag("--force", options->force, "Replace a file that was edited, or is of another kind");
   command->add_flag("--words", options->lists_words, "Print the words that Megatron-LM would get, as JSON");
   command->add_flag("--list-flags", options->lists_flags, "Print the verdict on every flag");
   command->callback([options, &status] { status = RunImport(*options); });

@@ -14,6 +14,10 @@
 namespace mplan {
 namespace {
 
+void AddForce(CLI::App& command, bool& force) {
+  command.add_flag("--force", force, "Replace a file that was edited, or is of another kind");
+}
+
 void AddScriptOptions(CLI::App& command, ScriptOptions& script) {
   command.add_option("--scheduler", script.scheduler, "Whose script to write")
       ->check(CLI::IsMember({"slurm", "pbs", "cobalt"}))
@@ -31,6 +35,7 @@ void SetUpExplain(CLI::App& command, const ConfigSource& source, int& status) {
   command.add_option("--html", options->html, "Also write a page with charts")->type_name("FILE");
   command.add_option("--trace", options->trace, "Also write the simulated step, for Perfetto")
       ->type_name("FILE");
+  AddForce(command, options->force);
   command.callback([&source, &status, options] { status = RunExplain(source, *options); });
 }
 
@@ -42,6 +47,7 @@ void SetUpTune(CLI::App& command, const ConfigSource& source, int& status) {
       ->capture_default_str();
   command.add_flag("--fewest-nodes", options->fewest_nodes,
                    "Search on the fewest nodes that any layout fits");
+  AddForce(command, options->force);
   command.callback([&source, &status, options] { status = RunTune(source, *options); });
 }
 
@@ -101,7 +107,9 @@ int Main(int argc, char** argv) {
       add_command("compile", "Validate, compile and verify a config, and write its plan", false);
   compile->add_option("-o,--output", output, "Where to write the plan; - is standard output")
       ->capture_default_str();
-  compile->callback([&] { status = RunCompile(source, output); });
+  bool force = false;
+  AddForce(*compile, force);
+  compile->callback([&] { status = RunCompile(source, output, force); });
 
   std::vector<std::string> configs;
   std::string format = "text";

@@ -11,6 +11,7 @@ struct ExplainOptions {
   bool as_json = false;
   std::string html;  // Files to write, if not empty.
   std::string trace;
+  bool force = false;
 };
 
 int RunExplain(const ConfigSource& source, const ExplainOptions& options);
@@ -22,6 +23,7 @@ struct TuneOptions {
   std::string output;
   size_t top = 5;
   bool fewest_nodes = false;
+  bool force = false;
 };
 
 int RunTune(const ConfigSource& source, const TuneOptions& options);

@@ -14,6 +14,7 @@
 #include "compiler/report/tuning.h"
 #include "compiler/verify/verify.h"
 #include "schema/error.h"
+#include "schema/output_file.h"
 #include "schema/plan_file.h"
 #include "schema/units.h"
 
@@ -33,6 +34,13 @@ bool IsPartOf(const ConfigSource& source, const std::string& path) {
   return IsSameFile(source.name, path) ||
          (stack &&
           std::ranges::any_of(stack->files, [&path](const auto& file) { return IsSameFile(file, path); }));
+}
+
+void RequireOutput(const ConfigSource& source, const Output& output) {
+  if (IsPartOf(source, output.path)) RequireUnused(output);
+  RequireReplaceable(output, Seal::kTunedConfig);
+  std::error_code ignored;
+  if (!exists(output.path, ignored)) RequireWritableFolder("config", output.path);
 }
 
 // What a refused config asks for, if another layout might put it right.
@@ -112,7 +120,7 @@ void Deliver(ConfigSource source, const Trial& winner, const std::string& output
     if (warning.code != "no-effect" && !winner.overrides.empty()) PrintDiagnostics({warning});
   }
   if (!output.empty()) {
-    SaveFile(AsToml(config, warnings), output);
+    SaveFile(Sealed(AsToml(config, warnings), Seal::kTunedConfig), output);
     fmt::print("\nThe first is verified, and written to {}\n", output);
   } else if (winner.overrides.empty()) {
     fmt::print("\nThe first is the config's own layout, and is verified.\n");
@@ -129,8 +137,7 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
   std::error_code ignored;
   if (std::filesystem::is_fifo(source.name, ignored))
     throw Error("{} is a pipe, and tune reads its config many times; save it to a file", source.name);
-  if (IsPartOf(source, options.output) || LooksLikePlan(options.output))
-    throw Error("-o {} would overwrite a part of the config, or a plan; give it a new name", options.output);
+  if (!options.output.empty()) RequireOutput(source, {"-o", options.output, options.force});
   Diagnostics diagnostics;
   const std::optional<Config> config = LoadConfig(source, diagnostics);
   std::optional<Spec> spec = config ? config->spec : SpecBehindLayoutFaults(source, diagnostics);

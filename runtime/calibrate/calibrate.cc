@@ -114,17 +114,6 @@ StoredPlan PlanCalibration(const std::filesystem::path& like) {
   return stored;
 }
 
-void RequireNewFile(const std::filesystem::path& path) {
-  std::error_code ignored;
-  if (LooksLikePlan(path)) {
-    throw Error("--calibrate names the profile to write, and {0} is a plan; use `mrun {0} --calibrate`",
-                path.string());
-  }
-  if (exists(path, ignored))
-    throw Error("{} exists, and the profile would replace it; give --calibrate a new name", path.string());
-  RequireWritableFolder("profile", path);
-}
-
 void Calibrate(const Calibration& run, const std::filesystem::path& path) {
   Device& device = *run.chosen.device;
   Say(run, fmt::format("calibrating {} rank{} on {}", FormatCount(run.seat.world),

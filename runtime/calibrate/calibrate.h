@@ -14,9 +14,6 @@ namespace mplan {
 // those that the launcher started.
 StoredPlan PlanCalibration(const std::filesystem::path& like);
 
-// Throws unless the file can be made, and would replace nothing.
-void RequireNewFile(const std::filesystem::path& path);
-
 struct Calibration {
   const Rank& rank;
   const Seat& seat;

@@ -66,6 +66,7 @@ class SafetensorsReader {
   const std::filesystem::path& path() const { return path_; }
   int64_t file_bytes() const { return data_start_ + data_bytes_; }
   const std::string& header_checksum() const { return header_checksum_; }
+  bool has_checksums() const { return !checksums_.empty(); }
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
 
   // Elements of a floating-point tensor from `first` on, in row-major order.

@@ -1,5 +1,5 @@
 mplan_program(mrun
-  SOURCES capture_run.cc main.cc profile.cc rank_run.cc rehearse.cc run.cc summary.cc trial.cc
+  SOURCES capture_run.cc main.cc outputs.cc profile.cc rank_run.cc rehearse.cc run.cc summary.cc trial.cc
   PRIVATE mrun_calibrate mrun_capture mrun_launch mrun_train CLI11::CLI11)
 
 mplan_library(mrun_libraries SOURCES libraries.cc PRIVATE fmt::fmt Torch::headers)

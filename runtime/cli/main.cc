@@ -2,12 +2,10 @@
 #include <charconv>
 
 #include "runtime/cli/libraries.h"
-#include "runtime/cli/profile.h"
 #include "runtime/cli/rehearse.h"
 #include "runtime/cli/run.h"
 #include "schema/cli/program.h"
 #include "schema/error.h"
-#include "schema/plan_file.h"
 
 namespace mplan {
 namespace {
@@ -88,6 +86,8 @@ int Main(int argc, char** argv) {
       ->expected(0, 1)
       ->default_str("calibrated.toml")
       ->excludes("--rehearse", "--profile", "--stop-after", "--dump-tensors", "--metrics");
+  app.add_flag("--force", options.force,
+               "Write --metrics, --trace, --calibrate and --dump-tensors whatever their files hold");
   AddCaptureFlags(app, options.capture);
   app.callback([&options] {
     if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
@@ -99,11 +99,6 @@ int Main(int argc, char** argv) {
       throw CLI::ExcludesError("--share-gpu", "--device cpu");
   });
   if (const auto status = ParseCommandLine(app, argc, argv, {.libraries = RuntimeLibraries})) return *status;
-  if (options.metrics && LooksLikePlan(*options.metrics)) {
-    throw Error("the metrics would be appended to the plan {}; give --metrics a name such as metrics.jsonl",
-                options.metrics->string());
-  }
-  if (options.profile) RequireTracePath(options.trace);
   if (!options.rehearse) return RunPlan(options);
   Rehearse(options);
   return 0;

@@ -16,6 +16,7 @@ struct RunOptions {
   std::optional<std::filesystem::path> metrics;
   TrainOptions train;
   GivenCaptureFlags capture;
+  bool force = false;
   bool local = false;
   std::optional<int> node_rank;
   std::string master;  // HOST or HOST:PORT

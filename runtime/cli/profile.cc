@@ -1,19 +1,15 @@
 #include "runtime/cli/profile.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <regex>
 #include <set>
-#include <system_error>
 
 #include "runtime/checkpoint/file.h"
-#include "schema/error.h"
-#include "schema/plan_file.h"
+#include "schema/output_file.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -101,23 +97,6 @@ std::filesystem::path TracePath(const std::filesystem::path& wanted, int rank) {
       fmt::format(".rank-{}{}", rank, wanted.extension().string()));
 }
 
-void RequireTracePath(const std::filesystem::path& path) {
-  std::error_code ignored;
-  const bool is_plan = LooksLikePlan(path);
-  if (is_plan || (path.extension() == ".toml" && exists(path, ignored))) {
-    throw Error("the trace would replace the {} {}; give --trace a name such as trace.json",
-                is_plan ? "plan" : "config", path.string());
-  }
-  if (!path.has_filename() || is_directory(path, ignored))
-    throw Error("--trace `{}` names no file; give it a name such as trace.json", path.string());
-  // An existing file is written in place, whatever its folder allows.
-  if (!exists(path, ignored)) {
-    RequireWritableFolder("trace", path);
-  } else if (access(path.c_str(), W_OK) != 0) {
-    throw Error("cannot write the trace {}: {}", path.string(), std::generic_category().message(errno));
-  }
-}
-
 void PrintProfile(const Rank& rank, const Device& device, const Profiler::Step& step) {
   const Roofline roofline{.flops = device.PeakFlops(rank.plan().training().dtype()).value_or(0),
                           .bytes_per_second = device.PeakBytesPerSecond().value_or(0)};
@@ -160,7 +139,8 @@ void WriteTrace(const Rank& rank, const Profiler::Step& step, const std::filesys
         {"args",
          details}}.dump());
   }
-  WriteDurably(path, fmt::format("{{\"traceEvents\": [\n{}]}}\n", fmt::join(events, ",\n")));
+  WriteDurably(path, Sealed(fmt::format("{{\"traceEvents\": [\n{}]}}\n", fmt::join(events, ",\n")),
+                            Seal::kMeasuredTrace));
 }
 
 }  // namespace mplan

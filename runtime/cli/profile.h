@@ -9,9 +9,6 @@ namespace mplan {
 // Rank 0's is `wanted` itself, and the others have their number before the extension.
 std::filesystem::path TracePath(const std::filesystem::path& wanted, int rank);
 
-// Refuses, before any step, a path that cannot be written or that holds an input.
-void RequireTracePath(const std::filesystem::path& path);
-
 // Time by kind and by op, each against the device's roofline.
 void PrintProfile(const Rank& rank, const Device& device, const Profiler::Step& step);
 

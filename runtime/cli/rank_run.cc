@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "runtime/calibrate/calibrate.h"
+#include "runtime/cli/outputs.h"
 #include "runtime/cli/profile.h"
 #include "runtime/cli/summary.h"
 #include "runtime/launch/launchers.h"
@@ -24,6 +25,7 @@ std::string DescribeJob(const Seat& seat) {
 int RankRun::Run(const pb::Plan& plan, Team* team) {
   RequireWorldSize(seat_, plan, ReadEnvironment());
   const Rank& rank = rank_.emplace(plan, seat_.rank);
+  RequireOutputs(options_, seat_.rank);
   if (options_.calibrate) return RunCalibration(team);
   // What a user can have got wrong comes before what is slow.
   progress_.Enter({.activity = "looking for checkpoints"});
@@ -89,7 +91,6 @@ void RankRun::CloseFiles() {
 }
 
 int RankRun::RunCalibration(Team* team) {
-  if (seat_.rank == 0) RequireNewFile(*options_.calibrate);
   progress_.Enter({.activity = "opening its device"});
   chosen_ = ChooseDevice(*rank_, seat_, options_.device);
   if (team != nullptr) Connect(*team);

@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "runtime/cli/capture_run.h"
+#include "runtime/cli/outputs.h"
 #include "runtime/cli/profile.h"
 #include "runtime/cli/summary.h"
 #include "runtime/cli/trial.h"
@@ -79,6 +80,7 @@ void Rehearse(const RunOptions& options) {
                 WorldSize(plan) - 1);
   }
   const Rank rank(plan, *options.rehearse);
+  RequireOutputs(options, rank.index());
   const Corpus corpus(plan);
   Stopwatch watch(plan, options.metrics);
   const ChosenDevice chosen = ChooseDevice(rank, {.local_rank = 0}, options.device);

@@ -1,8 +1,6 @@
 #include "runtime/train/tensor_dump.h"
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
+#include <cstdlib>
 #include <limits>
 #include <map>
 
@@ -52,14 +50,13 @@ void WriteSafetensors(const LogicalTensors& tensors, const std::filesystem::path
                        .shape = {static_cast<int64_t>(tensor.parameter->rows()),
                                  static_cast<int64_t>(tensor.parameter->cols())}});
   }
-  std::ofstream file(path, std::ios::binary);
-  file << SafetensorsHeader(entries);
-  for (const auto& [name, tensor] : tensors) {
-    file.write(reinterpret_cast<const char*>(tensor.values.data()),
-               static_cast<std::streamsize>(tensor.values.size() * sizeof(float)));
-  }
-  file.close();
-  if (!file) throw Error("cannot write {}: {}", path.string(), std::strerror(errno));
+  SafetensorsWriter file(path, entries, SafetensorsWriter::Checksums::kWith);
+  for (const auto& [name, tensor] : tensors) file.Append(std::as_bytes(std::span(tensor.values)));
+  file.Finish();
+}
+
+std::string DumpName(int64_t step, int rank) {
+  return fmt::format("step-{}.rank-{}.safetensors", step, rank);
 }
 
 }  // namespace
@@ -77,7 +74,22 @@ void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
   }
   std::error_code reported_by_the_write;
   std::filesystem::create_directories(folder, reported_by_the_write);
-  WriteSafetensors(tensors, folder / fmt::format("step-{}.rank-{}.safetensors", step, rank.index()));
+  WriteSafetensors(tensors, folder / DumpName(step, rank.index()));
+}
+
+bool NamesDump(const std::filesystem::path& path, int rank) {
+  const std::string name = path.filename().string();
+  return name == DumpName(std::strtoll(&name[name.find('-') + 1], nullptr, 10), rank);
+}
+
+bool IsUneditedDump(const std::filesystem::path& path) {
+  try {
+    SafetensorsReader file(path);
+    file.Verify();
+    return file.has_checksums();
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 }  // namespace mplan

@@ -14,4 +14,9 @@ namespace mplan {
 void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
                  const std::filesystem::path& folder, int64_t step, std::optional<double> loss_scale);
 
+// Whether that rank writes a file of this name at some step.
+bool NamesDump(const std::filesystem::path& path, int rank);
+
+bool IsUneditedDump(const std::filesystem::path& path);
+
 }  // namespace mplan

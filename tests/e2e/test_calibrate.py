@@ -226,7 +226,7 @@ def test_it_refuses_before_it_measures(tmp_path):
 
     plan = compile_plan(tmp_path, BF16)
     assert "is a plan; use `mrun" in refusal("--calibrate", plan)
-    assert "run.toml exists" in refusal("--calibrate", "run.toml")
+    assert "run.toml would overwrite a config" in refusal("--calibrate", "run.toml")
     assert "No such file or directory" in refusal("--calibrate", "missing/site.toml")
     assert "--calibrate: expected a file name" in refusal("--calibrate", "", status=2)
     assert "LOCAL_WORLD_SIZE" in refusal("--calibrate", RANK=0, WORLD_SIZE=2)

@@ -71,8 +71,8 @@ def test_each_rank_writes_a_trace(tmp_path):
 @pytest.mark.parametrize(
     ("trace", "reason"),
     [
-        ("plan.pb", "would replace the plan"),
-        ("run.toml", "would replace the config"),
+        ("plan.pb", "would overwrite a plan"),
+        ("run.toml", "would overwrite a config"),
         ("missing/t.json", "No such file or directory"),
         (".", "names no file"),
     ],

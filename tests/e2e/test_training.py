@@ -194,7 +194,7 @@ def test_bad_data_stops_the_run(tmp_path, change, words):
 def test_metrics_never_spoil_a_plan(tmp_path):
     plan = compile_plan(tmp_path, TINY_LLAMA)
     before = plan.read_bytes()
-    assert "would be appended to the plan" in run("mrun", plan, "--metrics", plan, status=1).stderr
+    assert "would be appended to a plan" in run("mrun", plan, "--metrics", plan, status=1).stderr
     assert plan.read_bytes() == before
 
 
