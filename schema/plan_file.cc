@@ -13,6 +13,7 @@
 #include "schema/error.h"
 #include "schema/json_nesting.h"
 #include "schema/plan_upgrade.h"
+#include "schema/secrets.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -76,6 +77,7 @@ StoredPlan DecodePlan(std::string_view bytes, std::string_view source) {
   } catch (const Error& error) {
     throw Error("{} cannot be used: {}", source, error.what());
   }
+  MaskStoredConfig(stored.plan);
   return stored;
 }
 

@@ -5,6 +5,7 @@
 
 #include "compiler/config/presets.h"
 #include "compiler/config/text.h"
+#include "schema/secrets.h"
 
 namespace mplan {
 namespace {
@@ -13,6 +14,13 @@ namespace {
 bool NamesProfileFile(const Key& key) {
   return key.name == "cluster.profile" &&
          std::ranges::count(ClusterProfiles(), std::get<std::string>(key.read()), &Preset::name) == 0;
+}
+
+Value Shown(const Key& key) {
+  Value value = key.read();
+  if (!key.secret) return value;
+  for (std::string& assignment : std::get<std::vector<std::string>>(value)) assignment = Masked(assignment);
+  return value;
 }
 
 }  // namespace
@@ -25,7 +33,7 @@ std::string ConfigJson(const KeyTable& table, const Review& review) {
     if (!review.IsResolved(key) || NamesProfileFile(key)) continue;
     nlohmann::json* entry = &config;
     for (const std::string& part : path) entry = &(*entry)[part];
-    std::visit([entry](const auto& value) { *entry = value; }, key.read());
+    std::visit([entry](const auto& value) { *entry = value; }, Shown(key));
   }
   return config.dump();
 }

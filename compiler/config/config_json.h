@@ -8,7 +8,8 @@
 
 namespace mplan {
 
-// The resolved config, nested as in TOML. Written back as TOML, it means the same from any folder.
+// The resolved config, nested as in TOML. Written back as TOML, it means the same from any folder, but for
+// the values of secret keys, which are masked.
 std::string ConfigJson(const KeyTable& table, const Review& review);
 
 // Tells the plan what each key means for stored weights.

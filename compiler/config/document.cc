@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "compiler/config/limits.h"
+#include "compiler/config/secret_lines.h"
 #include "compiler/config/syntax.h"
 #include "compiler/config/text.h"
 #include "compiler/config/toml_library.h"
@@ -82,8 +83,8 @@ class Parser {
   Parser(const std::string& name, std::string_view text, Diagnostics& diagnostics)
       : diagnostics_(diagnostics) {
     document_.name = name;
-    for (const std::string_view line : Split(text, "\n")) document_.lines.emplace_back(line);
-    lines_ = document_.lines;
+    for (const std::string_view line : Split(text, "\n")) lines_.emplace_back(line);
+    document_.lines = WithoutSecretLines(lines_);
   }
 
   std::optional<Document> Run() {
@@ -130,7 +131,15 @@ class Parser {
   }
 
   Diagnostic SyntaxError(Position position, const std::string& description) const {
-    const SyntaxAdvice advice = AdviseOnLine(document_.lines[position.line - 1], description);
+    const std::string& line = document_.lines[position.line - 1];
+    // The advice, and the parser's own words, would quote a line that is not to be shown.
+    const bool is_secret = line.empty() && !lines_[position.line - 1].empty();
+    const SyntaxAdvice advice =
+        is_secret
+            ? SyntaxAdvice{"this line is not TOML, and is not shown because it may hold a secret",
+                           {"a list has commas between its items, quotes around text, and a closing `]`",
+                            R"(variables go under `[job]`, as in environment = ["NAME=value"])"}}
+            : AdviseOnLine(line, description);
     if (advice.column > 0) position.column = advice.column;
     return {.location = document_.At(position),
             .code = "syntax",

@@ -32,8 +32,8 @@ struct Node {
 
 struct Document {
   std::string name;
-  std::vector<std::string> lines;
-  bool numbered = true;  // The command line has no line numbers.
+  std::vector<std::string> lines;  // To quote, so without those that may hold a secret.
+  bool numbered = true;            // The command line has no line numbers.
   Node root;
 
   Location At(Position position) const;

@@ -405,8 +405,11 @@ void KeyTable::DeclareJob() {
   Add("job.container_mounts", job.container_mounts, "Folders to mount, each as `HOST` or `HOST:CONTAINER`.")
       .Needs(contained, std::vector<std::string>{})
       .KnownAs("mounts");
-  Add("job.environment", job.environment, "Variables to export, such as `[\"NCCL_DEBUG=INFO\"]`.")
+  Add("job.environment", job.environment,
+      "Variables to export, such as `[\"NCCL_DEBUG=INFO\"]`. Only the plan and its job script hold the "
+      "values.")
       .Matching(IsAssignment, "of the form NAME=value")
+      .Secret()
       .KnownAs("env");
 }
 

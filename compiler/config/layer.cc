@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "compiler/config/limits.h"
+#include "compiler/config/secret_lines.h"
 #include "compiler/config/suggest.h"
 #include "compiler/config/text.h"
 #include "compiler/config/values.h"
@@ -129,8 +130,9 @@ Layer ReadLayer(const KeyTable& table, const Document& document, const std::stri
 }
 
 Layer ReadOverride(const KeyTable& table, const std::string& assignment, Diagnostics& diagnostics) {
-  Document document{.name = "--set", .lines = {ToValidUtf8(assignment)}, .numbered = false};
-  const std::string_view line = document.lines[0];
+  const std::string text = ToValidUtf8(assignment);
+  const std::string_view line = text;
+  Document document{.name = "--set", .lines = WithoutSecretLines({text}), .numbered = false};
   const size_t equals = line.find('=');
   const std::string_view name = Trim(line.substr(0, equals));
   const std::vector<std::string> path = Words(name, ".");

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "compiler/config/text.h"
+#include "schema/secrets.h"
 
 namespace mplan {
 namespace {
@@ -84,6 +85,10 @@ class ValueReader {
         shown.text = "..." + node.text.substr(at);
       return Refuse(shown, "bad-text", key_.form.description);
     }
+    if (key_.secret && IsMasked(node.text)) {
+      return Refuse(node, "bad-text", "a real value, not the mask that a report shows",
+                    {fmt::format("write the value of `{}` in place of `***`", VariableName(node.text))});
+    }
     return node.text;
   }
 
@@ -120,6 +125,7 @@ class ValueReader {
     const std::vector<Node> items = Items(node);
     std::vector<T> values;
     for (size_t i = 0; i < items.size() && i - values.size() < kMostFaultsInList; ++i) {
+      if (key_.secret) subject_ = fmt::format("item {} of `{}`", i + 1, key_.name);
       if (std::optional<T> value = (this->*read)(items[i])) values.push_back(std::move(*value));
     }
     if (values.size() < items.size()) return std::nullopt;
@@ -128,11 +134,11 @@ class ValueReader {
 
   std::nullopt_t Refuse(const Node& node, const char* code, const std::string& expected,
                         std::vector<std::string> hints = {}) {
-    diagnostics_.push_back(
-        {.location = document_.At(node.position),
-         .code = code,
-         .message = fmt::format("{} must be {}, not {}", subject_, expected, Describe(node)),
-         .hints = std::move(hints)});
+    diagnostics_.push_back({.location = document_.At(node.position),
+                            .code = code,
+                            .message = fmt::format("{} must be {}{}", subject_, expected,
+                                                   key_.secret ? "" : ", not " + Describe(node)),
+                            .hints = std::move(hints)});
     return std::nullopt;
   }
 

@@ -1,12 +1,15 @@
 #include "compiler/job/script.h"
 
+#include <algorithm>
 #include <set>
 #include <vector>
 
+#include "compiler/config/text.h"
 #include "compiler/job/directives.h"
 #include "compiler/job/shell.h"
 #include "schema/error.h"
 #include "schema/rank.h"
+#include "schema/secrets.h"
 #include "schema/shell_quote.h"
 
 namespace mplan {
@@ -90,7 +93,23 @@ int Nodes(const pb::Plan& plan) {
   return WorldSize(plan) / static_cast<int>(plan.placement().gpus_per_node());
 }
 
-std::string NameOf(const std::string& assignment) { return assignment.substr(0, assignment.find('=')); }
+bool HasContainer(const pb::Job& job) {
+  return job.container_runtime() == "pyxis" || job.container_runtime() == "apptainer";
+}
+
+// An image's own variables win over exported ones, and a value on the command line would show in `ps` and in
+// Slurm's accounting. So each enters a container under a second name, and gets its own back inside.
+constexpr std::string_view kSecondName = "MRUN_SET_";
+
+// Its names go into the script unquoted.
+void CheckVariable(const std::string& assignment) {
+  const std::string name = VariableName(assignment);
+  if (name.empty() ||
+      !std::ranges::all_of(name, [](char c) { return IsLetter(c) || IsDigit(c) || c == '_'; }))
+    throw Error("the plan's `job.environment` holds an item that is not NAME=value");
+  if (IsMasked(assignment))
+    throw Error("this copy of a plan lacks the value of `{}`; give the plan itself, or its config", name);
+}
 
 std::string Array(std::string_view name, const Words& lines) {
   return fmt::format("\n{}=(\n  {}\n)\n", name, fmt::join(lines, "\n  "));
@@ -99,8 +118,11 @@ std::string Array(std::string_view name, const Words& lines) {
 std::string Exports(const pb::Job& job) {
   std::string text =
       "\n# CUDA then numbers the GPUs as the scheduler does.\nexport CUDA_DEVICE_ORDER=PCI_BUS_ID\n";
-  for (const std::string& assignment : job.environment())
+  for (const std::string& assignment : job.environment()) {
     text += fmt::format("export {}\n", ShellQuote(assignment));
+    if (HasContainer(job))
+      text += fmt::format("export {0}{1}=\"${1}\"\n", kSecondName, VariableName(assignment));
+  }
   return text;
 }
 
@@ -134,10 +156,11 @@ Words Command(const pb::Job& job, const ScriptOptions& options) {
     for (const std::string& mount : Mounts(job, options)) lines.push_back("--bind " + mount);
     lines.push_back(ShellPath(job.container_image()));
   }
-  // An image's own variables would win over exported ones.
-  if (!lines.empty() && !job.environment().empty()) {
-    lines.emplace_back("env");
-    for (const std::string& assignment : job.environment()) lines.back() += " " + ShellQuote(assignment);
+  if (HasContainer(job) && !job.environment().empty()) {
+    std::string exports;
+    for (const std::string& assignment : job.environment())
+      exports += fmt::format(R"( {1}="${0}{1}")", kSecondName, VariableName(assignment));
+    lines.push_back(fmt::format(R"(sh -c 'export{} && exec "$@"' sh)", exports));
   }
   lines.push_back(fmt::format(R"({} "$plan" --device {} "$@")", ShellQuote(options.mrun),
                               options.no_gpus ? "cpu" : "cuda"));
@@ -171,7 +194,10 @@ Words PassedOn(const pb::Plan& plan) {
   names.merge(PathVariables(plan.checkpointing().dir()));
   names.merge(PathVariables(plan.checkpointing().init_from()));
   for (const std::string& path : plan.data().paths()) names.merge(PathVariables(path));
-  for (const std::string& assignment : plan.job().environment()) names.insert(ShellQuote(NameOf(assignment)));
+  for (const std::string& assignment : plan.job().environment()) {
+    names.insert(VariableName(assignment));
+    if (HasContainer(plan.job())) names.insert(std::string(kSecondName) + VariableName(assignment));
+  }
   Words lines = {"PATH LD_LIBRARY_PATH CUDA_DEVICE_ORDER MASTER_PORT MRUN_JOB_ID",
                  R"("${!NCCL_@}" "${!GLOO_@}" "${!FI_@}" "${!UCX_@}")"};
   if (!names.empty()) lines.push_back(fmt::format("{}", fmt::join(names, " ")));
@@ -206,6 +232,7 @@ fi
 }  // namespace
 
 std::string JobScript(const pb::Plan& plan, const ScriptOptions& options) {
+  for (const std::string& assignment : plan.job().environment()) CheckVariable(assignment);
   const int64_t limit = LimitSeconds(plan.job().time_limit());
   if (limit > 0 && plan.checkpointing().margin_seconds() >= static_cast<double>(limit)) {
     throw Error(

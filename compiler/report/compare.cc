@@ -1,12 +1,14 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <map>
 
 #include "compiler/cost/memory.h"
 #include "compiler/report/json.h"
 #include "compiler/report/report.h"
 #include "schema/plan_file.h"
 #include "schema/rank.h"
+#include "schema/secrets.h"
 #include "schema/segments.h"
 #include "schema/units.h"
 
@@ -17,6 +19,24 @@ namespace {
 std::string Show(const std::string& key, const Json& value) {
   if (!key.starts_with("cluster.measured.") || !value.is_array()) return Dump(value);
   return fmt::format("{} measured (hash {:04x})", FormatCount(std::ssize(value)), Hash(Dump(value)) & 0xFFFF);
+}
+
+// The resolved configs would not tell, as they mask the values.
+std::string ChangedVariables(const pb::Job& before, const pb::Job& after) {
+  const auto by_name = [](const pb::Job& job) {
+    std::map<std::string, std::string> assignments;
+    for (const std::string& assignment : job.environment()) {
+      if (!IsMasked(assignment)) assignments[VariableName(assignment)] = assignment;
+    }
+    return assignments;
+  };
+  const std::map<std::string, std::string> first = by_name(before);
+  std::string text;
+  for (const auto& [name, assignment] : by_name(after)) {
+    if (first.contains(name) && first.at(name) != assignment)
+      text += fmt::format("  job.environment: {} has another value\n", name);
+  }
+  return text;
 }
 
 std::string Settings(const pb::Plan& before, const pb::Plan& after) {
@@ -33,6 +53,7 @@ std::string Settings(const pb::Plan& before, const pb::Plan& after) {
     };
     text += fmt::format("  {}: {} -> {}\n", key, shown(first), shown(second));
   }
+  text += ChangedVariables(before.job(), after.job());
   return text.empty() ? "The settings are the same.\n" : "settings\n" + text;
 }
 

@@ -23,7 +23,9 @@ bool IsWorthWriting(const std::string& key, const Config& config, const Diagnost
 }  // namespace
 
 std::string AsToml(const Config& config, const Diagnostics& warnings) {
-  const Json settings = StoredSettings(config.settings);
+  Json settings = StoredSettings(config.settings);
+  // The resolved config masks its values.
+  if (settings.contains("job.environment")) settings["job.environment"] = config.spec.job.environment;
   Json tables = Json::object();
   for (const auto& entry : settings.items()) {
     if (!IsWorthWriting(entry.key(), config, warnings)) continue;

@@ -5,6 +5,7 @@
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/version_1.h"
 #include "schema/json_nesting.h"
+#include "schema/secrets.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -80,7 +81,7 @@ std::string Encode(const Manifest& manifest) {
 Manifest Decode(const json& object) {
   Manifest manifest{.position = ToPosition(object.at("position")),
                     .retention = ToRetention(object.at("retention")),
-                    .config = object.at("config"),
+                    .config = WithoutSecrets(object.at("config")),
                     .has_optimizer = object.at("has_optimizer"),
                     .weight_type = FloatType(object.at("weight_type").get<std::string>()).value_or(pb::F32),
                     .origin = object.at("origin"),

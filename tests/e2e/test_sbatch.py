@@ -119,7 +119,8 @@ def test_containers_expand_variables_as_data_paths_do(tmp_path):
         "/a b/in $(touch hit):/a b/in $(touch hit)",
         "/a b:/data:ro",
     ]
-    inside = ["env", "NCCL_DEBUG=INFO", "/opt/my mrun", plan, "--device", "cuda"]
+    restore = 'export NCCL_DEBUG="$MRUN_SET_NCCL_DEBUG" && exec "$@"'
+    inside = ["sh", "-c", restore, "sh", "/opt/my mrun", plan, "--device", "cuda"]
 
     def words(runtime):
         return srun_call(
@@ -134,6 +135,15 @@ def test_containers_expand_variables_as_data_paths_do(tmp_path):
     ]
     binds = [word for mount in mounts for word in ("--bind", mount)]
     assert words("apptainer") == ["apptainer", "exec", "--nv", "--pwd", str(tmp_path), *binds, image, *inside]
+
+
+def test_a_variable_beats_the_images_and_stays_off_the_command_line(tmp_path):
+    settings = CONTAINER | {"job.container_runtime": "pyxis", "job.environment": [f"NOTE={AWKWARD}"]}
+    words, environment = srun_call(tmp_path, settings, SPACE="/a b")
+    assert not any(AWKWARD in word for word in words)
+    inside = [*words[words.index("sh") : words.index("/opt/my mrun")], "printenv", "NOTE"]
+    environment["NOTE"] = "the image's"
+    assert subprocess.check_output(inside, env=environment, cwd=tmp_path, text=True) == f"{AWKWARD}\n"
 
 
 def test_an_unset_variable_stops_the_script(tmp_path):

@@ -1,0 +1,23 @@
+// The values of `job.environment` may be keys and tokens. Only a plan's Job message and its job script hold
+// them.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+
+#include "schema/plan.pb.h"
+
+namespace mplan {
+
+// Of "NAME=value", these are "NAME" and "NAME=***".
+std::string VariableName(std::string_view assignment);
+std::string Masked(std::string_view assignment);
+
+bool IsMasked(std::string_view assignment);
+
+// For a resolved config that is read from a file, since earlier releases stored the values there too.
+nlohmann::json WithoutSecrets(nlohmann::json config);
+void MaskStoredConfig(pb::Plan& plan);
+
+}  // namespace mplan
