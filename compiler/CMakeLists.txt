@@ -8,7 +8,7 @@ mplan_library(mplan_verify
   PUBLIC mplan_schema)
 
 mplan_library(mplan_compiler
-  SOURCES compile.cc fit.cc
+  SOURCES compile.cc fit.cc intent.cc
           cost/block_time.cc cost/corrections.cc cost/hardware.cc cost/kernels.cc cost/live_memory.cc
           cost/memory.cc cost/network.cc cost/pipeline_time.cc cost/time.cc
           ir/print.cc ir/tensors.cc

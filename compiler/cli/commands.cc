@@ -10,6 +10,7 @@
 #include "compiler/config/sources.h"
 #include "compiler/cost/memory.h"
 #include "compiler/fit.h"
+#include "compiler/intent.h"
 #include "compiler/ir/print.h"
 #include "compiler/report/report.h"
 #include "compiler/too_large.h"
@@ -54,9 +55,12 @@ std::optional<pb::Plan> CompileRunnable(const ConfigSource& source, Diagnostics&
   const std::optional<Config> config = LoadConfig(source, diagnostics);
   if (!config) return std::nullopt;
   std::optional<pb::Plan> plan = CompileVerified(*config, diagnostics);
-  if (!plan || Fits(*plan)) return plan;
-  diagnostics.push_back(DoesNotFit(source, *config, *plan));
-  return std::nullopt;
+  if (!plan) return std::nullopt;
+  const bool fits = Fits(*plan);
+  if (!fits) diagnostics.push_back(DoesNotFit(source, *config, *plan));
+  // A run that cannot start costs nothing.
+  if (const auto doubt = fits ? ReviewIntent(*config, *plan) : std::nullopt) diagnostics.push_back(*doubt);
+  return HasErrors(diagnostics) ? std::nullopt : std::move(plan);
 }
 
 bool NamesPlan(const ConfigSource& source) {
@@ -74,6 +78,8 @@ std::optional<pb::Plan> LoadOrCompile(const ConfigSource& source) {
   Diagnostics diagnostics;
   std::optional<pb::Plan> plan = config ? CompileVerified(*config, diagnostics) : std::nullopt;
   PrintDiagnostics(diagnostics);
+  // A report shows a trial as one, and refuses nothing.
+  if (plan) ReviewIntent(*config, *plan);
   return plan;
 }
 

@@ -45,6 +45,16 @@ void CheckBlend(Review& review) {
   }
 }
 
+// The two are no group, because `synthetic = false` in a later layer would then drop the paths.
+void CheckSynthetic(Review& review) {
+  const DataSpec& data = review.spec().data;
+  if (!data.synthetic || data.paths.empty()) return;
+  review.Refuse({.code = "conflicting-keys",
+                 .keys = {"data.synthetic", "data.paths"},
+                 .message = "`data.synthetic` asks for random tokens, but `data.paths` names datasets",
+                 .hints = {"set `data.synthetic` to false, or `data.paths` to []"}});
+}
+
 void RequireEndToken(Review& review) {
   const DocumentSpec& documents = review.spec().data.documents;
   if (!documents.Matter()) return;
@@ -148,6 +158,7 @@ void CheckPrerequisites(Review& review) {
 void CheckRun(Review& review) {
   const OptimizerSpec& rate = review.spec().optimizer;
   CheckBlend(review);
+  CheckSynthetic(review);
   CheckDocuments(review);
   CheckAtMost(review, "optimizer.min_lr", rate.min_lr, "optimizer.lr", rate.lr);
   CheckAtMost(review, "optimizer.warmup_start_lr", rate.warmup_start_lr, "optimizer.lr", rate.lr);

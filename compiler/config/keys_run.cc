@@ -282,6 +282,11 @@ void KeyTable::DeclareData() {
       .Changes(Effect::kNone)
       .IfUnset("synthetic tokens")
       .KnownAs("data_path train_data_path dataset datasets");
+  Add("data.synthetic", data.synthetic,
+      "Train on random tokens on purpose, so that an expensive run is no trial. Not with `paths`.")
+      .Default(false)
+      .Changes(Effect::kNone)
+      .KnownAs("mock_data");
   Add("data.weights", data.weights, "Each dataset's share of the samples.")
       .IfUnset("by size")
       .Positive(1e18)

@@ -159,7 +159,7 @@ constexpr FlagRow kRows[] = {
     Derive("loss-scale=0", "optimizer.loss_scale.fixed", "It replaces the four above."),
 
     Derive("data-path* train-data-path* mock-data", "data.paths",
-           "And `data.weights`. With `--mock-data` there are none."),
+           "And `data.weights`. `--mock-data` sets `data.synthetic` instead."),
     Derive("split=", "data.split", "Default: 969, 30, 1. With `--train-data-path`, all is for training."),
     Derive("dataloader-type=single no-data-sharding", "data.order",
            "`cyclic` is the same in every layout, as with `--no-data-sharding`."),

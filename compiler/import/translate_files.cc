@@ -69,6 +69,8 @@ void TranslateData(const Translation& run) {
     run.Warn("", "no-data", "the launch names no data, so this config trains on random tokens",
              {"set `data.paths`"});
   }
+  if (run.flags.Has("mock-data") && !run.draft.Has("data.paths"))
+    run.draft.Set("data.synthetic", true, run.Because("mock-data"));
   if (const auto loader = run.Text("dataloader-type", "data.order"); loader && Folded(*loader) != "cyclic") {
     run.flags.Refuse(*run.flags.Find("dataloader-type"), "a loader other than `single` or `cyclic`");
   } else if (loader) {

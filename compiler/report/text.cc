@@ -167,6 +167,10 @@ std::string Summarise(const pb::Plan& plan) {
   text += fmt::format("  data    {}\n", plan.data().paths().empty()
                                             ? "synthetic tokens"
                                             : fmt::format("{}", fmt::join(plan.data().paths(), ", ")));
+  if (training.trial_seconds() > 0) {
+    text += fmt::format("  trial   ends after {}, unless `data.paths` or `data.synthetic` is set\n",
+                        FormatSeconds(training.trial_seconds()));
+  }
   if (const std::string& start = plan.checkpointing().init_from(); !start.empty())
     text += fmt::format("  start   from the weights in {}\n", start);
   if (const HookSet hooks = AllHooks(plan.capture()); !hooks.empty())

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 
 #include "compiler/cost/time.h"
+#include "compiler/intent.h"
 #include "tests/compiler/plans.h"
 
 namespace mplan {
@@ -156,6 +157,7 @@ void AddRun(std::vector<Case>& cases) {
 
   Add(cases, "data.paths=a,b", "data", {{"paths", "a,c"}, {"weights", "1,2"}, {"split", "8,1,1"}});
   Add(cases, "data.paths=a", "data", {{"order", "cyclic"}});
+  Add(cases, "train.steps=1e10", "data", {{"synthetic", "true"}});
   Add(cases, "data.documents.end_token=1 data.documents.mask_end_loss=true", "data.documents",
       {{"end_token", "2"},
        {"reset_positions", "true"},
@@ -199,6 +201,7 @@ std::string Outcome(const std::string& key, const std::string& overrides) {
   if ((key == "train.round_batch_down" || key == "cluster.gpu_fp8") && !TryTinyConfig(overrides))
     return "refused";
   pb::Plan plan = TinyPlan(overrides);
+  if (key == "data.synthetic") ReviewIntent(*TryTinyConfig(overrides), plan);
   if (key == "cluster.measured.device") return HardwareOf(plan).measured_device;
   if (key == "cluster.gpu_tflops" || key == "cluster.efficiency" || key.ends_with("_per_s") ||
       key.starts_with("cluster.measured."))
