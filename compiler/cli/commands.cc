@@ -19,7 +19,6 @@
 #include "schema/output_file.h"
 #include "schema/plan_file.h"
 #include "schema/segments.h"
-#include "schema/shell_quote.h"
 #include "schema/units.h"
 
 namespace mplan {
@@ -160,24 +159,28 @@ int RunDump(const ConfigSource& source, const std::string& after_pass) {
 }
 
 int RunSbatch(const ConfigSource& source, ScriptOptions options) {
-  const std::optional<pb::Plan> plan = LoadOrCompile(source);
+  const bool is_plan = NamesPlan(source);
+  Diagnostics diagnostics;
+  const std::optional<pb::Plan> plan = is_plan ? LoadOrCompile(source) : CompileRunnable(source, diagnostics);
+  PrintDiagnostics(diagnostics);
   if (!plan) return kExitFailed;
-  options.plan = std::filesystem::absolute(NamesPlan(source) ? source.name : plan->name() + ".pb");
+  options.plan = CopyForJob(*plan, is_plan ? std::filesystem::absolute(source.name).parent_path()
+                                           : std::filesystem::current_path());
   const bool is_contained = !plan->job().container_image().empty();
   const bool finds_mrun = options.mrun.empty();
   if (finds_mrun) options.mrun = std::filesystem::read_symlink("/proc/self/exe").replace_filename("mrun");
   if (options.mrun.find('/') != std::string::npos) options.mrun = std::filesystem::absolute(options.mrun);
-  fmt::print("{}", JobScript(*plan, options));
+  const std::string script = JobScript(*plan, options);
+  Store(options.plan);
+  fmt::print("{}", script);
 
   if (finds_mrun && (is_contained || !std::filesystem::exists(options.mrun))) {
     fmt::print(stderr, "mplan: note: the script runs {}; if {} it elsewhere, say where with --mrun\n",
                options.mrun, is_contained ? "the container has" : "the nodes have");
   }
-  if (!NamesPlan(source)) {
-    std::string command = "mplan compile " + ShellQuote(source.name);
-    for (const std::string& setting : source.overrides) command += " --set " + ShellQuote(setting);
-    fmt::print(stderr, "mplan: note: the script needs a plan file; before you submit it, run: {} -o {}\n",
-               command, ShellQuote(options.plan.string()));
+  if (is_plan && plan->training().trial_seconds() > 0) {
+    fmt::print(stderr, "mplan: warning: {} is a trial on random tokens, and ends after {}\n", source.name,
+               FormatSeconds(plan->training().trial_seconds()));
   }
   return 0;
 }

@@ -115,6 +115,23 @@ std::string Array(std::string_view name, const Words& lines) {
   return fmt::format("\n{}=(\n  {}\n)\n", name, fmt::join(lines, "\n  "));
 }
 
+// A plan's first bytes hold the hash that mrun checks the rest against.
+std::string NamePlan(const PlanCopy& copy) {
+  constexpr size_t kHeadBytes = 24;
+  std::string head;
+  for (const char byte : copy.bytes.substr(0, kHeadBytes))
+    head += fmt::format("{:02x}", static_cast<uint8_t>(byte));
+  return fmt::format(R"sh(
+# This job's own copy of its plan, which compiling again does not touch.
+plan={}
+if [[ $(od -An -v -tx1 -N{} "$plan" | tr -d ' \n') != {} ]]; then
+  echo "$plan is missing, or is not the plan that this script was written for; run 'mplan sbatch' again" >&2
+  exit 1
+fi
+)sh",
+                     ShellQuote(copy.path.string()), kHeadBytes, head);
+}
+
 std::string Exports(const pb::Job& job) {
   std::string text =
       "\n# CUDA then numbers the GPUs as the scheduler does.\nexport CUDA_DEVICE_ORDER=PCI_BUS_ID\n";
@@ -132,9 +149,10 @@ Words Mounts(const pb::Job& job, const ScriptOptions& options) {
     if (path.find(',') != std::string::npos)
       throw Error("a container cannot mount `{}`, because of its comma", path);
   };
-  require_no_comma(options.plan);
-  if (options.plan.string().find(':') != std::string::npos)
-    throw Error("a container cannot mount `{}`, because of its colon", options.plan.string());
+  const std::string plan = options.plan.path;
+  require_no_comma(plan);
+  if (plan.find(':') != std::string::npos)
+    throw Error("a container cannot mount `{}`, because of its colon", plan);
   Words mounts = {R"("$PWD:$PWD")", R"("$plan:$plan")"};
   for (const std::string& mount : job.container_mounts()) {
     require_no_comma(mount);
@@ -193,6 +211,8 @@ Words PassedOn(const pb::Plan& plan) {
   std::set<std::string> names = PathVariables(plan.logging().tensorboard_dir());
   names.merge(PathVariables(plan.checkpointing().dir()));
   names.merge(PathVariables(plan.checkpointing().init_from()));
+  names.merge(PathVariables(plan.checkpointing().branch_from()));
+  names.merge(PathVariables(plan.data().cache_dir()));
   for (const std::string& path : plan.data().paths()) names.merge(PathVariables(path));
   for (const std::string& assignment : plan.job().environment()) {
     names.insert(VariableName(assignment));
@@ -242,8 +262,8 @@ std::string JobScript(const pb::Plan& plan, const ScriptOptions& options) {
   }
   return fmt::format(
       "#!/bin/bash\n{}\n# Written by `mplan sbatch`. Its arguments go to mrun.\nset -euo "
-      "pipefail\nplan={}\n{}",
-      Directives(plan, options), ShellQuote(options.plan.string()),
+      "pipefail\n{}{}",
+      Directives(plan, options), NamePlan(options.plan),
       options.scheduler == "slurm" ? SlurmBody(plan, options) : SshBody(plan, options));
 }
 

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 
+#include "compiler/job/plan_copy.h"
 #include "schema/plan.pb.h"
 
 namespace mplan {
 
 struct ScriptOptions {
   std::string scheduler = "slurm";  // Or "pbs" or "cobalt".
-  std::filesystem::path plan;       // Absolute.
-  std::string mrun;                 // As the nodes, or the container, find it.
+  PlanCopy plan;
+  std::string mrun;  // As the nodes, or the container, find it.
   bool no_gpus = false;
 };
 

@@ -1,13 +1,15 @@
 """Job scripts, run by bash against stand-ins for the scheduler's programs."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from support.processes import clean_environment, free_ports
-from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run, write_config
+from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run
 
 TWO_BY_TWO = TINY_LLAMA | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "parallel.tensor": 2}
 AWKWARD = "a b 'c' \"d\" $(touch hit) `touch hit` \\ ; * ! é"
@@ -56,6 +58,11 @@ def srun_call(folder, settings, *arguments, **variables):
     return words[3:], environment
 
 
+def copy_in(folder):
+    [copy] = (folder / ".mplan-jobs").iterdir()
+    return str(copy)
+
+
 def directives(script, prefix):
     """Schedulers stop reading at the first command."""
     head = script[: script.index("\nset ")].splitlines()
@@ -97,7 +104,7 @@ def test_text_stays_text(tmp_path):
     words, environment = srun_call(
         folder, {"job.environment": [f"NOTE={AWKWARD}"]}, "--metrics", AWKWARD, SLURM_CPUS_PER_TASK=6, RANK=5
     )
-    assert words == ["/opt/my mrun", f"{folder}/plan.pb", "--device", "cuda", "--metrics", AWKWARD]
+    assert words == ["/opt/my mrun", copy_in(folder), "--device", "cuda", "--metrics", AWKWARD]
     assert environment["NOTE"] == AWKWARD
     assert environment["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
     assert environment["SLURM_EXPORT_ENV"] == "ALL"
@@ -111,30 +118,28 @@ CONTAINER = {
 }
 
 
-def test_containers_expand_variables_as_data_paths_do(tmp_path):
-    plan, image = f"{tmp_path}/plan.pb", "/home/me/my $image's.sqsh"
+@pytest.mark.parametrize("runtime", ["pyxis", "apptainer"])
+def test_containers_expand_variables_as_data_paths_do(tmp_path, runtime):
+    settings = CONTAINER | {"job.container_runtime": runtime}
+    words, _ = srun_call(tmp_path, settings, SPACE="/a b", HOME="/home/me")
+    plan, image = copy_in(tmp_path), "/home/me/my $image's.sqsh"
     mounts = [
         f"{tmp_path}:{tmp_path}",
         f"{plan}:{plan}",
         "/a b/in $(touch hit):/a b/in $(touch hit)",
         "/a b:/data:ro",
     ]
-    restore = 'export NCCL_DEBUG="$MRUN_SET_NCCL_DEBUG" && exec "$@"'
-    inside = ["sh", "-c", restore, "sh", "/opt/my mrun", plan, "--device", "cuda"]
-
-    def words(runtime):
-        return srun_call(
-            tmp_path, CONTAINER | {"job.container_runtime": runtime}, SPACE="/a b", HOME="/home/me"
-        )[0]
-
-    assert words("pyxis") == [
-        f"--container-image={image}",
-        f"--container-mounts={','.join(mounts)}",
-        f"--container-workdir={tmp_path}",
-        *inside,
-    ]
     binds = [word for mount in mounts for word in ("--bind", mount)]
-    assert words("apptainer") == ["apptainer", "exec", "--nv", "--pwd", str(tmp_path), *binds, image, *inside]
+    outside = {
+        "pyxis": [
+            f"--container-image={image}",
+            f"--container-mounts={','.join(mounts)}",
+            f"--container-workdir={tmp_path}",
+        ],
+        "apptainer": ["apptainer", "exec", "--nv", "--pwd", str(tmp_path), *binds, image],
+    }
+    restore = 'export NCCL_DEBUG="$MRUN_SET_NCCL_DEBUG" && exec "$@"'
+    assert words == [*outside[runtime], "sh", "-c", restore, "sh", "/opt/my mrun", plan, "--device", "cuda"]
 
 
 def test_a_variable_beats_the_images_and_stays_off_the_command_line(tmp_path):
@@ -161,13 +166,60 @@ def test_a_plan_that_no_container_can_mount_is_refused(tmp_path, folder, sign):
     assert f"because of its {sign}" in run("mplan", "sbatch", plan, status=1).stderr
 
 
-def test_a_config_says_how_to_get_its_plan(tmp_path):
-    result = run(
-        "mplan", "sbatch", write_config(tmp_path, TINY_LLAMA), "--set", "train.steps=9", cwd=tmp_path
+def script_for(folder, source, *options):
+    """With what a job of one node needs under any of the schedulers."""
+    stand_in(folder, "srun", '#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nexec "$@"\n')
+    (folder / "nodes").write_text("127.0.0.1\n")
+    variables = {"PBS_O_WORKDIR": folder}
+    for scheduler in ("PBS", "COBALT"):
+        variables |= {f"{scheduler}_NODEFILE": folder / "nodes", f"{scheduler}_JOBID": "5"}
+    return run("mplan", "sbatch", source, "--no-gpus", *options, cwd=folder).stdout, variables
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "source"),
+    [("slurm", "plan.pb"), ("slurm", "run.toml"), ("pbs", "plan.pb"), ("cobalt", "run.toml")],
+)
+def test_a_job_runs_the_plan_that_its_script_was_written_for(tmp_path, scheduler, source):
+    compile_plan(tmp_path, TINY_LLAMA | {"train.steps": 2})
+    script, variables = script_for(tmp_path, source, "--scheduler", scheduler)
+    assert str(BIN.resolve() / "mrun") in script
+    compile_plan(tmp_path, TINY_LLAMA | {"train.steps": 5})
+    script_for(tmp_path, source, "--scheduler", scheduler)
+    for _ in ("after another compile", "with the files gone"):
+        result = execute(tmp_path, script, "--metrics", "metrics", **variables)
+        assert result.returncode == 0, result.stderr
+        for name in ("plan.pb", "run.toml"):
+            (tmp_path / name).unlink(missing_ok=True)
+    assert [record["step"] for record in read_metrics(tmp_path / "metrics")] == [1, 2, 1, 2]
+
+
+def test_a_job_whose_copy_is_lost_or_replaced_runs_nothing(tmp_path):
+    plan = compile_plan(tmp_path, TINY_LLAMA)
+    script, _ = script_for(tmp_path, plan)
+    copy = Path(copy_in(tmp_path))
+    for spoil in (lambda: run("mplan", "compile", "demo", "-o", copy), copy.unlink):
+        spoil()
+        result = execute(tmp_path, script)
+        assert result.returncode == 1
+        assert "is not the plan that this script was written for" in result.stderr
+        assert script_for(tmp_path, plan)[0] == script
+        assert copy.read_bytes() == plan.read_bytes()
+
+
+def test_a_jobs_copy_gives_no_script_without_its_variables(tmp_path):
+    run("mplan", "sbatch", compile_plan(tmp_path, TINY_LLAMA | {"job.environment": ["A=b"]}))
+    assert "lacks the value of `A`" in run("mplan", "sbatch", copy_in(tmp_path), status=1).stderr
+
+
+def test_a_plan_in_a_read_only_folder_is_copied_to_the_working_one(tmp_path):
+    plan = compile_plan(tmp_path / "theirs", TINY_LLAMA)
+    plan.parent.chmod(0o555)
+    bound_by_modes = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    script = subprocess.check_output(
+        [*bound_by_modes, BIN / "mplan", "sbatch", plan], cwd=tmp_path, text=True
     )
-    assert f"plan={tmp_path}/run.pb\n" in result.stdout
-    assert str(BIN.resolve() / "mrun") in result.stdout
-    assert f"mplan compile {tmp_path}/run.toml --set train.steps=9 -o {tmp_path}/run.pb" in result.stderr
+    assert f"plan={copy_in(tmp_path)}\n" in script
 
 
 def run_over_ssh(folder, scheduler, nodes, ssh='cd / && exec env -i PATH=/usr/bin:/bin "${@:4}"'):
@@ -214,6 +266,7 @@ def test_a_margin_that_fills_the_time_limit_is_refused(tmp_path):
 def test_a_time_limit_of_zero_is_none(tmp_path, scheduler):
     def script(limit):
         plan = compile_plan(tmp_path, TINY_LLAMA | {"checkpoint.dir": "saves", "job.time_limit": limit})
-        return run("mplan", "sbatch", plan, "--scheduler", scheduler).stdout
+        text = run("mplan", "sbatch", plan, "--scheduler", scheduler).stdout
+        return [line for line in text.splitlines() if not line.startswith(("plan=", "if [[ $(od "))]
 
     assert script("0") == script(None) != script("10")

@@ -146,6 +146,7 @@ def restarts(slurm, job):
 def test_a_signalled_job_saves_requeues_and_finishes(slurm, tmp_path):
     settings = SAVING | {"train.steps": 60, "train.global_batch": 16}
     script, job = start_training(slurm, tmp_path, settings)
+    compile_plan(tmp_path, settings | {"train.steps": 70})  # The requeued job must not take this one.
     slurm.run("scancel", "--signal=USR1", job)
     assert slurm.wait(job) == "COMPLETED", log_of(script, job)
     assert restarts(slurm, job) == 1
