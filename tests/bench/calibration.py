@@ -136,7 +136,13 @@ def start(run: Run, profile: Path, device: str, steps: int, *options: object) ->
     )
     with tempfile.TemporaryDirectory() as folder:
         plan = Path(folder, "plan.pb")
-        output_of(BIN / "mplan", "compile", *config_of(run, profile, "train.steps=1000"), "-o", plan)
+        output_of(
+            BIN / "mplan",
+            "compile",
+            *config_of(run, profile, "train.steps=1000", "data.synthetic=true"),
+            "-o",
+            plan,
+        )
         output_of(BIN / "mrun", plan, "--device", device, "--stop-after", steps, *rehearsal, *options)
 
 

@@ -36,9 +36,7 @@ CASES = {
 def compile_seconds(overrides: list[str], plan: Path) -> float:
     command = [str(BIN / "mplan"), "compile", "llama2-70b", "-o", str(plan)]
     start = time.perf_counter()
-    subprocess.run(
-        command + [f"--set={override}" for override in overrides], check=True, stdout=subprocess.DEVNULL
-    )
+    subprocess.run(command + [f"--set={override}" for override in overrides], check=True, capture_output=True)
     return time.perf_counter() - start
 
 

@@ -15,7 +15,11 @@ Command = list[str | Path]
 
 def plan(command: str, key: str, usual: int, folder: Path, factor: int) -> Command:
     output: Command = ["-o", folder / "plan.pb"] if command == "compile" else []
-    settings = [f"--set={key}={usual * factor}", "--set=cluster.gpu_memory_gib=4000"]
+    settings = [
+        f"--set={key}={usual * factor}",
+        "--set=cluster.gpu_memory_gib=4000",
+        "--set=data.synthetic=true",
+    ]
     return [BIN / "mplan", command, "llama2-70b", *settings, *output]
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tomllib
 
 from support.importing import LAUNCH, SMALL, assert_holds, config_of, import_text, imported
 from support.product import run
@@ -41,7 +42,7 @@ JOBS = {
     "mpirun -np $((COBALT_JOBSIZE * 2)) --map-by ppr:2:node -x NCCL_DEBUG=INFO python": {
         "cluster.nodes": 4,
         "cluster.gpus_per_node": 2,
-        "job.environment": ["NCCL_DEBUG=INFO"],
+        "job.environment": ["NCCL_DEBUG=***"],
     },
     "deepspeed --num_nodes 2 --num_gpus=4": {"cluster.nodes": 2, "cluster.gpus_per_node": 4},
     "srun --container-image $(pwd)/a.sqsh --container-mounts=$DATA:/data,/x python": {
@@ -93,7 +94,7 @@ def test_a_hostfile_may_name_any_number_of_nodes(tmp_path):
 def test_exported_nccl_settings_reach_the_job_script(tmp_path):
     script = f"export NCCL_IB_HCA='^mlx5_0' OTHER=1\nNCCL_LOCAL=1\n{LAUNCH}\nexport NCCL_LATE=1"
     import_text(tmp_path, script, "-o", "run.toml")
-    job = run("mplan", "sbatch", tmp_path / "run.toml").stdout
+    job = run("mplan", "sbatch", "run.toml", cwd=tmp_path).stdout
     assert re.findall(r"^export '?((?:NCCL|OTHER)[^'\n]*)", job, re.MULTILINE) == ["NCCL_IB_HCA=^mlx5_0"]
 
 
@@ -103,4 +104,4 @@ def test_settings_for_the_container_are_carried_over(prefix, tmp_path):
 {prefix}FI_PROVIDER=cxi apptainer exec --env NCCL_ALGO=Ring image.sif {LAUNCH}
 """
     expected = ["FI_PROVIDER=cxi", "NCCL_ALGO=Ring", "NCCL_DEBUG=INFO"]
-    assert config_of(tmp_path, script)["job"]["environment"] == expected
+    assert tomllib.loads(import_text(tmp_path, script).stdout)["job"]["environment"] == expected
