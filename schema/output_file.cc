@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <sstream>
 
 #include "schema/error.h"
 #include "schema/plan_file.h"
@@ -14,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// What someone has added below a seal is looked through this far.
-constexpr size_t kTailBytes = size_t{64} << 10;
+// How far a file is searched for its first record, or for a seal that someone has written below.
+constexpr size_t kScannedBytes = size_t{64} << 10;
 
 struct SealForm {
   std::string_view writer;
@@ -90,7 +91,8 @@ void RequireReplaceable(const Output& output, Seal seal) {
   const SealForm form = FormOf(seal);
   // The end comes first, since a dataset that was named by mistake may be larger than the memory.
   const uintmax_t size = file_size(output.path);
-  const std::string tail = ReadPart(output.path, size - std::min<uintmax_t>(size, kTailBytes), kTailBytes);
+  const std::string tail =
+      ReadPart(output.path, size - std::min<uintmax_t>(size, kScannedBytes), kScannedBytes);
   if (tail.find(Heading(form)) == std::string::npos) Refuse(output, "overwrite", Describe(output.path));
   const std::string body =
       ReadPart(output.path, 0, size - std::min<uintmax_t>(size, Trailer(form, "").size()));
@@ -109,9 +111,10 @@ void RequireUnused(const Output& output) {
 
 void RequireAppendable(const Output& output, std::string_view start) {
   if (WouldLoseNothing(output) || IsOwnStream(output.path)) return;
-  std::string found = ReadPart(output.path, 0, start.size());
-  found.resize(std::min(found.find('\n'), found.size()));
-  if (found.empty() || !start.starts_with(found)) Refuse(output, "be appended to", Describe(output.path));
+  std::istringstream head(ReadPart(output.path, 0, kScannedBytes));
+  for (std::string line; std::getline(head, line) && !line.starts_with(start);) {
+    if (!start.starts_with(line)) Refuse(output, "be appended to", Describe(output.path));
+  }
 }
 
 void RequireDistinct(const Output& first, const Output& second) {

@@ -27,7 +27,7 @@ void RequireReplaceable(const Output& output, Seal seal);
 void RequireReplaceable(const Output& output,
                         const std::function<bool(const std::filesystem::path&)>& is_earlier_output);
 void RequireUnused(const Output& output);
-// An earlier output starts with `start`, or with as much of it as a killed run had written.
+// Each line of an earlier output starts with `start`, or is as much of it as a killed run had written.
 void RequireAppendable(const Output& output, std::string_view start);
 
 // Throws if two outputs of one command are the same file.

@@ -50,9 +50,12 @@ void WriteSafetensors(const LogicalTensors& tensors, const std::filesystem::path
                        .shape = {static_cast<int64_t>(tensor.parameter->rows()),
                                  static_cast<int64_t>(tensor.parameter->cols())}});
   }
-  SafetensorsWriter file(path, entries, SafetensorsWriter::Checksums::kWith);
+  // Half a file from a killed run would look edited to the next.
+  const std::filesystem::path partial = path.string() + ".partial";
+  SafetensorsWriter file(partial, entries, SafetensorsWriter::Checksums::kWith);
   for (const auto& [name, tensor] : tensors) file.Append(std::as_bytes(std::span(tensor.values)));
   file.Finish();
+  Rename(partial, path);
 }
 
 std::string DumpName(int64_t step, int rank) {

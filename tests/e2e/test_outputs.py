@@ -114,6 +114,11 @@ def test_metrics_follow_a_torn_record_and_may_go_to_the_log(folder):
     assert (folder / "log").read_text().count('{"step":') == 3
 
 
+def test_metrics_do_not_take_a_lone_brace_for_a_torn_record(folder):
+    (folder / "config.json").write_text(json.dumps({"step": 1}, indent=2))
+    assert_refused(folder, WRITERS["metrics"], "config.json", "does not know as its own")
+
+
 def test_a_dump_replaces_only_an_unedited_dump(folder):
     dump = [*MRUN, "--dump-tensors", "tensors"]
     path = folder / "tensors/step-2.rank-0.safetensors"
