@@ -51,9 +51,10 @@ std::vector<std::string> WithoutSecretLines(std::vector<std::string> lines) {
     const bool names = !text.starts_with('#') && NamesEnvironment(text);
     const bool is_header = IsHeader(text);
     if (is_header) in_table = names;
-    // A value of several lines is taken to last until a line starts with its bracket, or is a header.
-    if (is_header || (in_value && text.starts_with(']'))) in_value = false;
+    // A list that was never closed ends at the next header.
+    if (is_header) in_value = false;
     const bool is_secret = names || in_table || in_value || HoldsAssignment(text);
+    if (text.starts_with(']') || text.ends_with(']')) in_value = false;
     if (names && !is_header && !IsSelfContained(text)) in_value = true;
     if (is_secret) line.clear();
   }

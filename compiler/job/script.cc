@@ -101,7 +101,7 @@ bool HasContainer(const pb::Job& job) {
 // Slurm's accounting. So each enters a container under a second name, and gets its own back inside.
 constexpr std::string_view kSecondName = "MRUN_SET_";
 
-// Its names go into the script unquoted.
+// Its name goes into the script unquoted.
 void CheckVariable(const std::string& assignment) {
   const std::string name = VariableName(assignment);
   if (name.empty() ||

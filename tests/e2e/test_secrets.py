@@ -72,7 +72,7 @@ def test_a_mask_is_not_taken_for_a_value():
         ('job.environment = ["HUB=hunter2", "B"]', 2),
         ('job.environment = ["HUB hunter2"]', 2),
         ('job.environment = ["HUB=hunter2\\t"]', 2),
-        ('job.environment = ["HUB=hunter2"', 2),
+        ('job.environment = ["HUB=hunter2"', 3),
         ("job.environment = hunter2", 2),
         ('job.enviroment = "HUB hunter2"', 2),
         ('job.exports = ["HUB=hunter2"]', 2),
@@ -100,8 +100,9 @@ def test_a_faulty_override_is_not_quoted(setting):
     assert VALUE not in output_of("mplan", "check", "demo", "--set", setting, status=1)
 
 
-def test_other_lines_are_still_quoted(tmp_path):
-    lines = ['job.environment = [\n  "HUB=hunter2",\n]', 'data.pahts = ["/home/env/text"]']
+@pytest.mark.parametrize("end", [",\n]", "]"])
+def test_other_lines_are_still_quoted(tmp_path, end):
+    lines = [f'job.environment = [\n  "HUB=hunter2"{end}', 'data.pahts = ["/home/env/text"]']
     (tmp_path / "run.toml").write_text("\n".join(['extends = "demo"', *lines]))
     assert lines[1] in output_of("mplan", "check", "run.toml", cwd=tmp_path, status=1)
 
