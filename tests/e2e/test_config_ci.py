@@ -13,11 +13,14 @@ from support.product import BIN, ROOT, explain, run
 
 PRESETS = sorted(path.stem for path in (ROOT / "presets").glob("*.toml"))
 PROFILES = sorted(path.stem for path in (ROOT / "presets/clusters").glob("*.toml"))
+REAL_RUN = ["--set=data.paths=web", "--set=checkpoint.dir=saves"]
 WITH_WARNING = 'extends = "demo"\nparallel.tensor_overlap = true\n'
 
 
-def test_every_preset_passes_without_a_warning():
-    results = json.loads(run("mplan", "check", *PRESETS, "--warnings-as-errors", "--format=json").stdout)
+def test_every_preset_passes_without_a_warning_once_it_has_data():
+    results = json.loads(
+        run("mplan", "check", *PRESETS, *REAL_RUN, "--warnings-as-errors", "--format=json").stdout
+    )
     assert results == [{"config": name, "ok": True, "diagnostics": []} for name in PRESETS]
     assert len(results) >= 8
 
@@ -25,7 +28,15 @@ def test_every_preset_passes_without_a_warning():
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_profile_states_its_links_and_passes(profile):
     assert re.search("^nvlink_gb_per_s.*\nnetwork_gbit_per_s", run("mplan", "presets", profile).stdout, re.M)
-    run("mplan", "check", "--warnings-as-errors", "gpt2-124m", "--set", f"cluster.profile={profile}")
+    run(
+        "mplan",
+        "check",
+        "--warnings-as-errors",
+        "gpt2-124m",
+        *REAL_RUN,
+        "--set",
+        f"cluster.profile={profile}",
+    )
 
 
 def test_warnings_fail_only_on_request(tmp_path):

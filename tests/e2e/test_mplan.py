@@ -313,11 +313,11 @@ def test_presets():
     assert "no preset or cluster profile `llama9`" in mplan("presets", "llama9", status=1).stderr
 
 
-def test_every_preset_fits_without_a_warning():
+def test_every_preset_fits_and_warns_only_of_its_random_tokens():
     names = [path.stem for path in (ROOT / "presets").glob("*.toml")]
     result = mplan("check", *names)
     assert re.findall(r"^(\S+): ok", result.stdout, re.MULTILINE) == names
-    assert result.stderr == ""
+    assert set(re.findall(r"\[([\w-]+)\]$", result.stderr, re.MULTILINE)) == {"trial"}
 
 
 @pytest.fixture

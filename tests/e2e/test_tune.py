@@ -89,6 +89,7 @@ def test_the_winner_is_that_of_an_exhaustive_search(hardware, tmp_path):
 
 def test_the_winner_on_1024_gpus_keeps_the_run_and_beats_the_preset(tmp_path):
     arguments = ["llama2-70b", "--set", "cluster.nodes=128", "--set", 'data.paths=["a \\"b\\"", "${C}/é"]']
+    arguments += ["--set", "checkpoint.dir=saves"]
     preset = explain(*arguments)
     text, winner = tune(*arguments, folder=tmp_path)
     assert winner["step_seconds"] <= preset["step_seconds"]
