@@ -82,7 +82,7 @@ class Trainer {
     }
     stepper_.StartAt(start, course_->rate(), datasets_.train.get());
     started_at_ = std::chrono::steady_clock::now();
-    // Until here there was nothing to save, and SIGTERM ended the process at once.
+    // Until here there was nothing to save, and these ended the process at once.
     if (saver_) CatchStopSignals({SIGTERM, SIGINT, SIGHUP});
   }
 

@@ -156,7 +156,7 @@ void AddRun(std::vector<Case>& cases) {
       {{"initial", "1024"}, {"minimum", "2"}, {"window", "10"}, {"hysteresis", "1"}, {"fixed", "8"}});
 
   Add(cases, "data.paths=a,b", "data", {{"paths", "a,c"}, {"weights", "1,2"}, {"split", "8,1,1"}});
-  Add(cases, "data.paths=a", "data", {{"order", "cyclic"}});
+  Add(cases, "data.paths=a", "data", {{"order", "cyclic"}, {"cache_dir", "orders"}});
   Add(cases, "train.steps=1e10", "data", {{"synthetic", "true"}});
   Add(cases, "data.documents.end_token=1 data.documents.mask_end_loss=true", "data.documents",
       {{"end_token", "2"},
@@ -164,7 +164,14 @@ void AddRun(std::vector<Case>& cases) {
        {"reset_attention", "true"},
        {"mask_end_loss", "false"}});
   Add(cases, "checkpoint.dir=a", "checkpoint",
-      {{"dir", "b"}, {"interval", "2"}, {"keep", "1"}, {"margin_seconds", "5"}, {"init_from", "c"}});
+      {{"dir", "b"},
+       {"interval", "2"},
+       {"keep", "1"},
+       {"margin_seconds", "5"},
+       {"init_from", "c"},
+       {"minutes", "5"},
+       {"keep_every", "4"},
+       {"branch_from", "c"}});
   Add(cases, "", "log", {{"interval", "1"}, {"tensorboard_dir", "events"}});
   Add(cases, "", "job",
       {{"partition", "gpu"},
@@ -207,6 +214,7 @@ std::string Outcome(const std::string& key, const std::string& overrides) {
       key.starts_with("cluster.measured."))
     return std::to_string(1e9 * Predict(plan).step.seconds);
   plan.clear_config_json();
+  plan.clear_keys();
   plan.mutable_training()->clear_recomputation();
   return plan.SerializeAsString();
 }
