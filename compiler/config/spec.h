@@ -130,6 +130,7 @@ struct ParallelSpec {
   int64_t optimizer_instances = 1;
   int64_t bucket_elements = 0;
   double timeout_seconds = 0;
+  std::string net;                       // NCCL's network module, for the groups that name none.
   std::map<std::string, NcclSpec> nccl;  // By kind of group: "tp", "cp", "dp", "pp" or "ep".
 };
 
@@ -264,6 +265,10 @@ struct JobSpec {
   std::string account;
   std::string time_limit;
   int64_t cpus_per_task = 0;
+  double memory_gib = 0;
+  std::string qos;
+  bool exclusive = false;
+  std::vector<std::string> directives;
   std::string container_runtime;
   std::string container_image;
   std::vector<std::string> container_mounts;
