@@ -45,9 +45,12 @@ void AddExport(CLI::App& mckpt, ExportCommand& command) {
   app.add_option("--eod", command.special_tokens.end_of_document,
                  "What ends a document (default: as the tokenizer's files say)")
       ->type_name("TOKEN|ID");
-  app.add_flag_function(
-      "--bos,!--no-bos", [&command](int64_t count) { command.special_tokens.start_token = count > 0; },
-      "Whether the tokenizer starts a text with its start token (default: as in the training data)");
+  CLI::Option* bos = app.add_flag_callback(
+      "--bos", [&command] { command.special_tokens.start_token = true; },
+      "Let the tokenizer add its start token (default: as in the training data)");
+  app.add_flag_callback(
+         "--no-bos", [&command] { command.special_tokens.start_token = false; }, "Let it add none")
+      ->excludes(bos);
   app.add_flag("--force", command.force, "Replace an earlier import or export");
   app.add_option("--shard-size", command.shard_bytes, "The most in one file of weights (default: 5GB)")
       ->type_name("SIZE")

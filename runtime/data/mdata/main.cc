@@ -40,9 +40,13 @@ void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
   app.add_option("--eod", command.special_tokens.end_of_document,
                  "What ends each document (default: as the tokenizer's files say)")
       ->type_name("TOKEN|ID");
-  app.add_flag_function(
-      "--bos,!--no-bos", [&command](int64_t count) { command.special_tokens.start_token = count > 0; },
-      "Whether each document gets the start token (default: if the tokenizer adds one)");
+  CLI::Option* bos = app.add_flag_callback(
+      "--bos", [&command] { command.special_tokens.start_token = true; },
+      "Give each document the start token (default: if the tokenizer adds one)");
+  app.add_flag_callback(
+         "--no-bos", [&command] { command.special_tokens.start_token = false; },
+         "Give no document the start token")
+      ->excludes(bos);
   app.add_option("--workers", command.workers, "How many threads encode (default: one for each usable core)")
       ->check(CLI::Range(1, 4096).description(""));
   AddChoice(app, "--format", command.documents.format,
