@@ -299,8 +299,9 @@ trap 'touch l' EXIT; touch m & exec 3> n
         for name, arguments in calls
         if name not in reading | {"arch_prctl"} and not (name == "openat" and "O_RDONLY" in arguments)
     ]
-    assert [name for name, _ in others] == ["execve", "openat", "exit_group"]
-    assert '"out"' in others[1][1]
+    assert [name for name, _ in others] == ["execve", "openat", "rename", "exit_group"]
+    assert re.search(r'"out\.\d+\.partial"', others[1][1])
+    assert re.match(r'"out\.\d+\.partial", "out"', others[2][1])
     assert {path.name for path in tmp_path.iterdir()} == {"run.sh", "inner.sh", "pipe", "out"}
 
 
