@@ -22,7 +22,11 @@ def faults(folder, settings, *options):
 
 @pytest.mark.parametrize(
     ("settings", "code"),
-    [(DATA, "no-checkpoints"), ({"checkpoint.init_from": "llama", "checkpoint.dir": "saves"}, "no-data")],
+    [
+        (DATA, "no-checkpoints"),
+        ({"checkpoint.init_from": "llama", "checkpoint.dir": "saves"}, "no-data"),
+        ({"checkpoint.branch_from": "main", "checkpoint.dir": "saves"}, "no-data"),
+    ],
 )
 def test_a_likely_mistake_gets_no_plan_but_can_be_studied(tmp_path, settings, code):
     assert faults(tmp_path, BIG | settings) == [("error", code)]
