@@ -3,6 +3,7 @@
 Unless a test shortens it, the plan's timeout is ten minutes, so a run that ends here did not wait for it.
 """
 
+import fcntl
 import os
 import re
 import shutil
@@ -283,8 +284,12 @@ def test_a_slow_set_up_is_no_hang(tmp_path, job):
 
 def test_a_stall_on_all_ranks_is_not_silent(tmp_path, job):
     plan = compile_plan(tmp_path, TWO | {"parallel.timeout_seconds": 2})
+    # Opening a file for writing waits for the holder of its lease, who is told by a signal.
+    job.stack.callback(signal.signal, signal.SIGIO, signal.signal(signal.SIGIO, signal.SIG_IGN))
     for rank in range(2):
-        os.mkfifo(tmp_path / f"step-0.rank-{rank}.safetensors")
+        path = tmp_path / f"step-0.rank-{rank}.safetensors.partial"
+        path.touch()
+        fcntl.fcntl(job.stack.enter_context(path.open()), fcntl.F_SETLEASE, fcntl.F_RDLCK)
     process = job.start(plan, "--local", "--dump-tensors", tmp_path, launcher=("timeout", 60))
     assert any("ranks 0-1 on" in line and "writing results" in line for line in process.stderr)
     process.terminate()
