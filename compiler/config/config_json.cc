@@ -48,6 +48,8 @@ void ListKeys(const KeyTable& table, pb::Plan& plan) {
     pb::ConfigKey& listed = *plan.add_keys();
     listed.set_name(key.name);
     listed.set_effect(is_idle ? pb::ConfigKey::NONE : static_cast<pb::ConfigKey::Effect>(key.effect));
+    // What a layout's keys default to may rest on a key that the resolved config leaves out.
+    if (key.effect == Effect::kNone && !key.default_sources.empty()) continue;
     listed.set_default_json(
         std::visit([](const auto& value) { return nlohmann::json(value).dump(); }, implied));
   }

@@ -370,10 +370,11 @@ void KeyTable::DeclareCheckpoints() {
   Add("checkpoint.init_from", checkpoint.init_from,
       "Where the first weights come from: a checkpoint, another run's folder or a Hugging Face folder.")
       .IfUnset("random weights")
+      .InGroup("origin")
       .KnownAs("finetune pretrained_checkpoint pretrained model_name_or_path");
   Add("checkpoint.branch_from", checkpoint.branch_from,
-      "A run's folder or one checkpoint, whose weights, optimizer and position this run continues. It comes "
-      "before `init_from`.")
+      "A run's folder or one checkpoint, whose weights, optimizer and position this run continues.")
+      .InGroup("origin")
       .KnownAs("resume_from resume_from_checkpoint fork_from ckpt_step");
 }
 

@@ -205,13 +205,15 @@ void Recorder::End(int32_t status, bool updated) {
     store_.Add(ScalarIntRow{.key = StepKey(batch.key, "iteration_attempt_status"), .value = status});
 }
 
+void Recorder::BeginRun(int64_t first_step) const {
+  if (attempt_ == 0 || rank_.index() != 0) return;
+  settings_.store.warn(fmt::format(
+      "this run starts from step {}, but the model id `{}` was used before, so its rows join the earlier "
+      "ones as attempt {}; give each run its own --dmi-model-id to keep them apart",
+      first_step, settings_.store.model_id, attempt_));
+}
+
 void Recorder::BeginStep(int64_t step, const HostBatch& batch, const Samples& samples) {
-  if (step == 1 && attempt_ > 0 && rank_.index() == 0) {
-    settings_.store.warn(fmt::format(
-        "this run starts from step 1, but the model id `{}` was used before, so its rows join the earlier "
-        "ones as attempt {}; give each run its own --dmi-model-id to keep them apart",
-        settings_.store.model_id, attempt_));
-  }
   if (!phase_ || phase_->kind != RunPhase::kTrain)
     Enter({.kind = RunPhase::kTrain, .step = step, .first_batch = step});
   Begin(step, Captures(step) ? settings_.HooksIn(RunPhase::kTrain) : HookSet{}, batch, samples);

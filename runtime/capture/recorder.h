@@ -29,6 +29,8 @@ class Recorder final : public TapOutlet {
   const HookSet& Selected() const override { return batches_.back().hooks; }
   std::function<void(int)> Bind(const pb::Op& op, const View& delivered) override;
 
+  // Of a new run or a branch, and not of one that resumes.
+  void BeginRun(int64_t first_step) const;
   void BeginStep(int64_t step, const HostBatch& batch, const Samples& samples);
   void EndStep(const StepRecord& record);
 

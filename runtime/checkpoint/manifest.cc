@@ -88,7 +88,7 @@ Manifest Decode(const json& object) {
                     .write_seconds = object.at("write_seconds")};
   std::ignore = manifest.config.at("model");
   if (const auto order = object.find("first_order"); order != object.end())
-    manifest.first_order = {.requested = ToCount(order->at("requested")),
+    manifest.first_order = {.planned_samples = ToCount(order->at("planned_samples")),
                             .last_sample = order->at("last_sample")};
   if (object.contains("tokenizer")) manifest.tokenizer = object.at("tokenizer").get<TokenizerRecord>();
   for (const json& shard : object.at("shards"))

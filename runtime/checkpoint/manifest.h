@@ -49,8 +49,8 @@ struct Manifest {
 
   // What format 1 has in place of the position's history.
   struct FirstOrder {
-    int64_t requested = 0;
-    std::string last_sample;  // A checksum of its tokens.
+    int64_t planned_samples = 0;  // In its plan's steps so far.
+    std::string last_sample;      // A checksum of its tokens.
   };
 
   Position position;

@@ -23,17 +23,12 @@ void UpgradeVersion1(json& manifest) {
   if (!manifest.at("has_optimizer")) return;
 
   const json& train = config.at("train");
-  const int64_t batch = ToCount(train.at("global_batch"), INT32_MAX);
-  const int64_t steps = ToCount(train.value("steps", json(0)), most_samples / std::max<int64_t>(batch, 1));
-  int64_t requested = ToCount(train.value("samples", json(0)), most_samples) +
-                      ToCount(train.value("tokens", json(0)), INT64_MAX) / length;
-  if (steps > 0) {
-    // The plan's samples so far tell what its ramp-up left out, if that is over.
-    const bool ramps = train.value("/ramp_up/samples"_json_pointer, json(0)) != 0 && step <= steps;
-    requested = ramps ? ToCount(position.at("planned_samples")) + (steps - step) * batch : steps * batch;
-  }
-  manifest["retention"]["permanent"] = steps > 0 ? step >= steps : samples + batch > requested;
-  manifest["first_order"] = {{"requested", requested}, {"last_sample", position.at("last_sample")}};
+  const auto count = [&train](const char* key) { return ToCount(train.value(key, json(0)), INT64_MAX / 2); };
+  manifest["retention"]["permanent"] =
+      count("steps") > 0 ? step >= count("steps")
+                         : samples + count("global_batch") > count("samples") + count("tokens") / length;
+  manifest["first_order"] = {{"planned_samples", position.at("planned_samples")},
+                             {"last_sample", position.at("last_sample")}};
 }
 
 }  // namespace mplan

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "runtime/data/samples/numpy_rules.h"
 
@@ -23,14 +24,14 @@ bool HaveSameOrder(const Leg& a, const Leg& b) {
          });
 }
 
-// Then Megatron's order does not depend on the run's length, and what is unread comes first anyway.
+// Then what is unread comes first anyway, and only a cyclic order depends on the run's length.
 bool StaysInFirstEpoch(Leg leg, int64_t requested) {
   leg.requested = std::max(leg.requested, requested);
   const Quota quota = QuotaOf(leg, /*is_first=*/true);
   for (size_t place = 0; place < leg.sources.size(); ++place) {
     if (quota.samples[place] > (leg.sources[place].tokens - 1) / leg.seq_length) return false;
   }
-  return !leg.cyclic;
+  return true;
 }
 
 }  // namespace
@@ -46,6 +47,12 @@ std::vector<double> WeightsOf(const Leg& leg) {
   weights.reserve(leg.sources.size());
   for (const Source& source : leg.sources) weights.push_back(source.weight);
   return weights;
+}
+
+bool HasEnough(const Leg& leg) {
+  const std::vector<double> weights = WeightsOf(leg);
+  return !leg.IsBlend() || leg.weighted ||
+         std::accumulate(weights.begin(), weights.end(), 0.0) >= static_cast<double>(leg.requested);
 }
 
 Quota QuotaOf(const Leg& leg, bool is_first) {
@@ -93,10 +100,11 @@ History Continue(History history, Leg planned, int64_t final_samples, bool is_br
   const bool is_first = history.size() == 1 && !last.sources.empty();
   const int64_t requested = final_samples - SamplesBeforeLastLeg(history);
   if (HaveSameOrder(last, planned) && (!is_first || last.cyclic == planned.cyclic)) {
-    const bool is_unchanged =
-        is_first && !is_branch && last.requested == planned.requested && requested <= last.requested;
-    if (is_unchanged || !is_first || StaysInFirstEpoch(last, requested)) {
-      if (!is_unchanged) last.requested = requested;
+    const bool is_as_long = is_first && last.requested == planned.requested && requested <= last.requested;
+    const bool goes_on = !is_first || (is_as_long && !is_branch) ||
+                         ((is_as_long || !last.cyclic) && StaysInFirstEpoch(last, requested));
+    if (goes_on) {
+      if (!is_as_long) last.requested = requested;
       for (size_t place = 0; place < last.sources.size(); ++place)
         last.sources[place].path = planned.sources[place].path;
       return history;

@@ -37,6 +37,8 @@ using History = std::vector<Leg>;
 
 int64_t SamplesBeforeLastLeg(const History& history);
 std::vector<double> WeightsOf(const Leg& leg);
+// A blend without weights never repeats, so it can be too short.
+bool HasEnough(const Leg& leg);
 
 // The samples that a leg asks of each source, and those of its blend.
 struct Quota {

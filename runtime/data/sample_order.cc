@@ -89,8 +89,8 @@ SampleOrder::SampleOrder(const Corpus& corpus, History history, Split split, Tab
 }
 
 void SampleOrder::RequireEnough() const {
+  if (HasEnough(leg())) return;
   const int64_t available = std::accumulate(quota_.samples.begin(), quota_.samples.end(), int64_t{0});
-  if (!leg().IsBlend() || leg().weighted || available >= leg().requested) return;
   throw Error(
       "the run needs {} {}{} samples, and {} of {} holds {}: a blend without weights never repeats; "
       "set `data.weights`, or use fewer samples",

@@ -1,5 +1,5 @@
 # Apart, since mdata also works out where a run stands.
-mplan_library(mrun_course SOURCES continuation.cc course.cc identity.cc PUBLIC mrun_checkpoint mrun_data)
+mplan_library(mrun_course SOURCES continuation.cc course.cc identity.cc retrace.cc PUBLIC mrun_checkpoint mrun_data)
 
 mplan_library(mrun_train
   SOURCES batch_feed.cc deadline.cc disk_room.cc fp8_levels.cc model_state.cc resume.cc save_timer.cc saver.cc stepper.cc

@@ -18,6 +18,7 @@ struct Beginning {
   std::optional<TokenizerRecord> tokenizer;
   double write_seconds = 0;  // Of the checkpoint that it resumes.
   double lowest_loss = 0;    // Of that leg's checkpoints, or 0.
+  bool resumes = false;
 };
 
 // At step 0.

@@ -62,6 +62,16 @@ Course::Course(const pb::Plan& plan, const Position& start) : training_(&plan.tr
   final_samples_ = start.consumed_samples;
   AddRemainder(start);
   rate_ = FindRate(rate, start);
+  // Only evaluation has the full batch then.
+  const uint32_t last_batch = training_->phases().rbegin()->samples();
+  if (last_step_ > start.step && final_samples_ > TotalSamples(*training_) + last_batch &&
+      last_batch < training_->eval_samples() && training_->length().unit() == pb::Duration::TOKENS) {
+    throw Error(
+        "at this sequence length the plan's own samples end within its ramp-up, at a batch of {}, and the "
+        "run "
+        "goes beyond them; remove `train.ramp_up`, and set the batch that the run should have",
+        last_batch);
+  }
 }
 
 void Course::AddSteps(int64_t steps, int64_t batch) {
@@ -138,6 +148,20 @@ double Course::AsSamples(double count, Unit unit) const {
   return SamplesThrough(*training_, count + Real(lead_)) - SamplesThrough(*training_, Real(lead_));
 }
 
+// The first point from which the rest would fit the decay, at the size of step that the run had then. So a
+// later change neither takes a decay back nor skips into one. `end` and the result are in `axis`.
+double Course::FinalDecayStart(const pb::Duration& decay, double end, Unit axis) const {
+  double reached = 0;
+  double start = end;
+  for (const Stretch& stretch : stretches_) {
+    const double size = Real(CountIn(stretch, axis));
+    start = std::max(reached, end - Real(decay.count()) * size / Real(CountIn(stretch, decay.unit())));
+    reached += size;
+    if (start < reached) break;
+  }
+  return start;
+}
+
 Course::Rate Course::FindRate(const pb::LearningRate& rate, const Position& start) const {
   const pb::Duration& length = rate.length();
   const pb::Duration& warmup = rate.warmup();
@@ -154,11 +178,8 @@ Course::Rate Course::FindRate(const pb::LearningRate& rate, const Position& star
   const double end = Real(length.count() - spare);
   marks.decay_end = place(end, length.unit());
   marks.warmup_end = rate.warmup_fraction() * marks.decay_end + place(Real(warmup.count()), warmup.unit());
-  marks.decay_start = marks.warmup_end;
-  if (rate.has_final_decay()) {
-    const Unit unit = rate.final_decay().unit();
-    marks.decay_start = place(Convert(end, length.unit(), unit) - Real(rate.final_decay().count()), unit);
-  }
+  marks.decay_start = rate.has_final_decay() ? AsSamples(FinalDecayStart(rate.final_decay(), end, axis), axis)
+                                             : marks.warmup_end;
   // A warm-up that is under way stays linear in its own unit. Moving the origin does that, and no decay
   // that is in another unit depends on the origin.
   const double warmed = Real(CountIn(trained, warmup.unit()));

@@ -33,6 +33,7 @@ class Course {
   void AddSteps(int64_t steps, int64_t batch);
   void AddRemainder(const Position& start);
   Rate FindRate(const pb::LearningRate& rate, const Position& start) const;
+  double FinalDecayStart(const pb::Duration& decay, double end, pb::Duration::Unit axis) const;
   double Convert(double count, pb::Duration::Unit from, pb::Duration::Unit to) const;
   double AsSamples(double count, pb::Duration::Unit unit) const;
 

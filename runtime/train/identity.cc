@@ -60,6 +60,12 @@ std::vector<std::string> CompareDatasets(const Corpus& corpus, const History& hi
   return differences;
 }
 
+// What they name may be gone.
+bool IsSamePath(const std::filesystem::path& a, const std::filesystem::path& b) {
+  std::error_code ignored;
+  return (a / "").lexically_normal() == (b / "").lexically_normal() || equivalent(a, b, ignored);
+}
+
 std::string Show(const json& value) { return value == "" ? "unset" : value.dump(); }
 
 }  // namespace
@@ -72,14 +78,14 @@ void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const Histor
     differences.push_back(
         fmt::format("`{}` is {} there and {} in the plan", key, Show(stored), Show(planned)));
   };
-  const auto compare = [&](const std::string& table, const std::string& key, const json& planned) {
-    const json stored = manifest.config.value(json::json_pointer("/" + table + "/" + key), json(""));
-    if (stored != planned) differ(table + "." + key, stored, planned);
-  };
-  compare("train", "seed", plan.data().seed());
-  compare("checkpoint", "branch_from", plan.checkpointing().branch_from());
-  if (plan.checkpointing().branch_from().empty())
-    compare("checkpoint", "init_from", plan.checkpointing().init_from());
+  if (const json seed = manifest.config.value("/train/seed"_json_pointer, json()); seed != plan.data().seed())
+    differ("train.seed", seed, plan.data().seed());
+  const json origins = manifest.config.value("checkpoint", json::object());
+  for (const auto& [key, planned] : {std::pair("init_from", plan.checkpointing().init_from()),
+                                     std::pair("branch_from", plan.checkpointing().branch_from())}) {
+    if (const std::string stored = origins.value(key, ""); !IsSamePath(stored, planned))
+      differ(fmt::format("checkpoint.{}", key), stored, planned);
+  }
   const auto split = manifest.config.value("/data/split"_json_pointer, std::vector<double>());
   if (!split.empty() && !plan.data().paths().empty() && !IsSameSplit(split, plan.data()))
     differ("data.split", split, std::vector(plan.data().split().begin(), plan.data().split().end()));
@@ -96,14 +102,32 @@ void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const Histor
 }
 
 void RequireSameSplits(const Corpus& corpus, const History& history, const std::filesystem::path& path) {
-  for (const Source& planned : corpus.FirstLeg(Split::kTrain).sources) {
-    for (const Leg& leg : history) {
-      const auto found = std::ranges::find(leg.sources, planned.fingerprint, &Source::fingerprint);
-      if (found == leg.sources.end() || found->sequences == planned.sequences) continue;
-      throw Error(
-          "{} was trained on the first {} sequences of {}, and `data.split` would make that {}, which mixes "
-          "trained text with held-out text; give the branch its parent's split",
-          path.string(), found->sequences.end, planned.path, planned.sequences.end);
+  if (history.empty()) {
+    throw Error(
+        "{} has format 1, and tells what it has read only with its datasets at hand, which are not at the "
+        "paths in its config; put them back, or name them in `data.paths` under their old file names",
+        path.string());
+  }
+  const bool holds_out =
+      corpus.FirstLeg(Split::kValidation).requested + corpus.FirstLeg(Split::kTest).requested > 0;
+  const Leg planned = corpus.FirstLeg(Split::kTrain);
+  for (const Leg& leg : history) {
+    for (const Source& stored : leg.sources) {
+      const auto same = std::ranges::find(planned.sources, stored.fingerprint, &Source::fingerprint);
+      if (same != planned.sources.end() && same->sequences != stored.sequences) {
+        throw Error(
+            "{} was trained on the first {} sequences of {}, and `data.split` would make that {}, which "
+            "mixes "
+            "trained text with held-out text; give the branch its parent's split",
+            path.string(), stored.sequences.end, same->path, same->sequences.end);
+      }
+      if (same == planned.sources.end() && holds_out &&
+          std::ranges::count(planned.sources, stored.path, &Source::path) > 0) {
+        throw Error(
+            "{} has been rebuilt since {} was trained on it, so its held-out text may have been trained on; "
+            "set `train.eval_steps = 0`, or give the dataset a new name if its text is new",
+            stored.path, path.string());
+      }
     }
   }
 }

@@ -15,7 +15,7 @@ namespace mplan {
 void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const History& history,
                     const std::filesystem::path& path);
 
-// Throws if a branch would evaluate on text that its parent trained on, or the reverse.
+// Throws if a branch might evaluate on text that its parent trained on, or the reverse.
 void RequireSameSplits(const Corpus& corpus, const History& history, const std::filesystem::path& path);
 
 // The tokenizer of a run that starts from these weights. Throws if its data has another.

@@ -68,6 +68,15 @@ class Starter {
   explicit Starter(const Resources& run)
       : run_(run), plan_(run.rank.plan()), loader_(run.rank, run.device, run.executor) {}
 
+  // A checkpoint of format 1 needs its order to tell what it has read. One rank builds that for all.
+  void GoAhead() const {
+    try {
+      if (Leads()) ForeseeHistory(run_.corpus);
+    } catch (const Damage&) {
+      return;  // The ranks report that together.
+    }
+  }
+
   std::optional<Beginning> Resume(const fs::path& folder) const {
     const std::vector<fs::path> candidates = Leads() ? PublishedIn(folder) : std::vector<fs::path>();
     for (size_t tried = 0;; ++tried) {
@@ -184,7 +193,7 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
   if (!folder.empty()) {
     RefuseRenamedNewest(folder);
     RequireApart(folder, settings.branch_from(), "branch_from");
-    if (settings.branch_from().empty()) RequireApart(folder, settings.init_from(), "init_from");
+    RequireApart(folder, settings.init_from(), "init_from");
   }
   if (!holds(FolderEntry::State::kPublished)) {
     if (holds(FolderEntry::State::kDamaged)) RefuseFreshStart(folder);
@@ -212,6 +221,7 @@ Beginning LoadBeginning(const Resources& run) {
   if (settings.dir().empty() && settings.branch_from().empty() && settings.init_from().empty())
     return BeginAfresh(run.corpus);
   const Starter starter(run);
+  starter.GoAhead();
   if (!settings.dir().empty()) {
     if (std::optional<Beginning> resumed = starter.Resume(ExpandPath(settings.dir()))) return *resumed;
   }

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <csignal>
 
+#include "runtime/capture/recorder.h"
 #include "runtime/data/datasets.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/train/course.h"
@@ -15,6 +16,7 @@
 #include "runtime/train/stepper.h"
 #include "runtime/train/tensor_dump.h"
 #include "schema/error.h"
+#include "schema/schedule.h"
 
 namespace mplan {
 namespace {
@@ -65,6 +67,9 @@ class Trainer {
     run_.progress.Enter({.activity = std::string(kBetweenSteps)});
     const Position& start = beginning_.position;
     course_.emplace(plan_, start);
+    if (course_->last_step() != TotalSteps(training_))
+      Say(fmt::format("with the steps behind it, the run ends at step {}", course_->last_step()));
+    if (run_.recorder != nullptr && !beginning_.resumes) run_.recorder->BeginRun(start.step + 1);
     OpenData();
     saved_ = start.step;
     lowest_loss_ = beginning_.lowest_loss;

@@ -123,6 +123,27 @@ def test_another_sequence_length_leaves_steps_and_samples_alone(tmp_path, length
     assert resumed.steps[-1]["consumed_tokens"] == 5 * 4 * (16 + 24)
 
 
+@pytest.mark.parametrize(("stop", "batch", "decay_start"), [(24, 2, 20), (16, 8, 16)])
+def test_another_batch_neither_takes_a_final_decay_back_nor_skips_into_it(tmp_path, stop, batch, decay_start):
+    settings = RUN | {"train.tokens": 64 * 30, "optimizer.schedule": "wsd", "optimizer.wsd_decay_steps": 10}
+    settings |= {"optimizer.wsd_decay_style": "linear"}
+    train(tmp_path, settings, "--stop-after", stop)
+    trained = train(tmp_path, settings | {"train.global_batch": batch})
+    before = [0, *trained.column("consumed_tokens")[:-1]]
+    decayed = [max(tokens / 64 - decay_start, 0) / (30 - decay_start) for tokens in before]
+    assert trained.column("lr") == pytest.approx([PEAK - (PEAK - FLOOR) * part for part in decayed])
+
+
+def test_a_longer_sequence_never_takes_the_batch_back_into_its_ramp_up(tmp_path):
+    settings = RUN | {"train.tokens": 3200, "train.global_batch": 8}
+    ramp = {"train.ramp_up.start": 2, "train.ramp_up.increment": 2, "train.ramp_up.samples": 60}
+    assert train(tmp_path, settings | ramp, "--stop-after", 20).steps[-1]["batch"] == 8
+    settings |= {"model.seq_length": 96}
+    plan = compile_plan(tmp_path, settings | ramp)
+    assert "remove `train.ramp_up`" in run("mrun", plan, "--device", "cpu", status=1).stderr
+    assert train(tmp_path, settings).steps[-1]["batch"] == 8
+
+
 def test_a_blend_without_weights_goes_on_with_what_is_unread_and_no_further(tmp_path):
     sources = [write_dataset(tmp_path / name, 2000 * place, 20, place) for place, name in enumerate("ab")]
     settings = RUN | {"data.paths": ["a", "b"], "train.tokens": 512}

@@ -112,6 +112,17 @@ def test_a_checkpoint_of_format_1_finds_its_place_in_its_data(tmp_path, monkeypa
     for path in STORED.glob("[ab].*"):
         shutil.copy(path, "moved")
     monkeypatch.setenv("STORED", "gone")
+    branch = [
+        "checkpoint.branch_from=checkpoints",
+        "checkpoint.dir=branch",
+        "data.weights=[]",
+        "train.tokens=128",
+    ]
+    errors = run("mrun", compile_with(*branch, "data.paths=moved/b"), "--device", "cpu", status=1).stderr
+    assert "only with its datasets at hand" in errors
+    plan = compile_with(*branch, "data.paths=moved/b,moved/a")
+    assert run("mdata", "samples", plan, "--count", 8).stdout == before
+
     plan = compile_with('data.paths=["moved/a", "moved/b"]', "model.seq_length=4")
     records, _ = train(tmp_path, plan)
     assert [record["consumed_tokens"] for record in records if "loss" in record] == list(range(80, 193, 16))

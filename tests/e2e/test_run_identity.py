@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import assert_identical, manifest_of, path_of, published
 from support.corpus import first_repeat_while_unread, write_dataset
 from support.jobs import fails
-from support.product import TINY_LLAMA, compile_plan, run, train
+from support.product import TINY_LLAMA, compile_plan, run, train, write_config
 
 MAIN = TINY_LLAMA | {
     "model.vocab": 6000,
@@ -79,6 +79,7 @@ def test_a_rebuilt_dataset_is_refused_and_a_moved_one_is_not(folder):
         shutil.copy(folder / name, folder / "moved")
     write_dataset(folder / "books", 2000, seed=9)
     assert "books has changed since" in refusal(folder, MAIN | {"train.steps": 10})
+    assert "books has been rebuilt since" in refusal(folder, BRANCH | {"train.eval_steps": 1})
     moved = {"data.paths": ["moved/books", "moved/web"], "data.weights": [1, 3], "data.split": [80, 10, 10]}
     assert train(folder, MAIN | moved | {"train.steps": 10}).column("step") == [9, 10]
 
@@ -136,6 +137,13 @@ def test_a_branch_reads_what_is_unread_and_sizes_new_data_for_what_remains(folde
 )
 def test_a_branch_that_would_mislead_is_refused(folder, change, cause):
     assert cause in refusal(folder, BRANCH | change)
+
+
+def test_the_origin_is_that_of_the_config_nearest_to_the_user(folder):
+    write_config(folder / "cool", BRANCH)
+    tuned = {"extends": "cool/run.toml", "checkpoint.init_from": "main", "checkpoint.dir": "tuned"}
+    assert train(folder, tuned, "--stop-after", 1).column("step") == [1]
+    assert "resuming from" in train(folder, tuned | {"checkpoint.init_from": "./main/"}).output
 
 
 def test_tokenizers_are_never_mixed(folder):

@@ -36,9 +36,6 @@ void Run(const SamplesCommand& command) {
     const bool is_last = legs.size() == history.size();
     const int64_t leg_end = is_last ? end : std::min(end, SamplesBeforeLastLeg(legs) + legs.back().consumed);
     if (index >= leg_end) continue;
-    if (legs.back().requested == 0)
-      throw Error("the data of the run's first {0} samples is not known; add `--skip {0}`",
-                  legs.back().consumed);
     const std::unique_ptr<Samples> earlier = is_last ? nullptr : OpenSamples(corpus, legs, command.split);
     for (std::vector<int32_t> tokens(legs.back().seq_length + 1); index < leg_end; ++index) {
       (is_last ? last : earlier)->Read(index, tokens);

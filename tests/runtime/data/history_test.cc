@@ -153,6 +153,15 @@ TEST_F(OneSource, MegatronsOrderGoesOnWhereverItMay) {
   EXPECT_EQ(LegsAfter(200, 200, /*is_branch=*/true), 2);
 }
 
+TEST_F(OneSource, ABranchKeepsACycleOfOneEpoch) {
+  pb::Plan plan = PlanOf(40);
+  plan.mutable_data()->set_cyclic(true);
+  const Leg first = Corpus(plan).FirstLeg(Split::kTrain);
+  History history = {first};
+  Advance(history, *OpenDatasets(plan).train, 10);
+  EXPECT_EQ(Continue(history, first, 40, /*is_branch=*/true).size(), 1);
+}
+
 TEST_F(OneSource, AStoredTableIsUsedAndADamagedOneNeverBelieved) {
   pb::Plan plan = PlanOf(100);
   const auto first_sample = [&plan] {
