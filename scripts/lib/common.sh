@@ -24,9 +24,10 @@ export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 
 compiler_packages=(g++ cmake ninja-build ccache protobuf-compiler libprotobuf-dev libfmt-dev libcli11-dev
   libtomlplusplus-dev nlohmann-json3-dev libxxhash-dev)
-runtime_packages=(libgloo-dev zlib1g-dev libzstd-dev libpcre2-dev libutf8proc-dev libsentencepiece-dev pkg-config)
+runtime_packages=(libgloo-dev zlib1g-dev libzstd-dev libpcre2-dev libutf8proc-dev libsentencepiece-dev libssl-dev
+  pkg-config)
 slurm_packages=(munge slurm-client slurmctld slurmd)
-test_packages=(openmpi-bin libssl-dev libgtest-dev libgmock-dev chromium dict-gcide git openssl strace zstd)
+test_packages=(openmpi-bin libgtest-dev libgmock-dev chromium dict-gcide git openssl strace zstd)
 
 say() {
   echo "==> $*" >&2
