@@ -9,6 +9,7 @@
 #include "runtime/cli/trial.h"
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/local.h"
+#include "runtime/launch/secret.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/launch/team.h"
 #include "runtime/telemetry/standard_streams.h"
@@ -48,12 +49,12 @@ int RunAlone(const RunOptions& options, const Seat& seat, const pb::Plan& plan) 
 }
 
 // Even a rank with no plan joins the others, to tell them `fault`.
-int RunInTeam(const RunOptions& options, const Seat& seat, const StoredPlan* plan,
+int RunInTeam(const RunOptions& options, const Seat& seat, const Secret& secret, const StoredPlan* plan,
               const std::string& fault = "") {
   if (plan != nullptr) CatchWarningsOfTheEnd(plan->plan);
   PrepareNccl(seat.rank, options.device.share_gpu);
   Progress progress;
-  Team team(seat, options.plan, plan, progress);
+  Team team(seat, secret, options.plan, plan, progress);
   if (plan == nullptr) team.Fail(Error("{}", fault));
   RankRun run(options, seat, progress);
   int status = 0;
@@ -79,15 +80,17 @@ int RunLaunched(const RunOptions& options, const Environment& environment) {
   } catch (const Error& error) {
     fault = error.what();
   }
+  std::optional<Secret> secret;
   try {
     seat.meeting = FindMeetingPoint(seat, environment);
+    secret = Secret::Find(environment);
   } catch (const Error&) {
     // The ranks cannot tell each other anything, so each gives the first thing that is wrong.
     if (!plan) throw Error("{}", fault);
     RequireWorldSize(seat, plan->plan, environment);
     throw;
   }
-  return RunInTeam(options, seat, plan ? &*plan : nullptr, fault);
+  return RunInTeam(options, seat, *secret, plan ? &*plan : nullptr, fault);
 }
 
 // The seat of rank 0, where this machine has all the ranks.
@@ -114,13 +117,14 @@ int RunLocally(const RunOptions& options, const Environment& environment) {
   const Seat first = options.node_rank ? NodeSeat(plan.plan, *options.node_rank, options.master, environment)
                                        : WholeJobSeat(plan.plan, environment);
   if (first.world == 1) return RunAlone(options, first, plan.plan);
+  const Secret secret = first.local_count == first.world ? Secret::Draw() : Secret::Find(environment);
   CatchWarningsOfTheEnd(plan.plan);
   return RunLocalRanks(first.rank, first.local_count, [&](int rank) {
     Seat seat = first;
     seat.rank = rank;
     seat.local_rank = rank - first.rank;
     try {
-      return RunInTeam(options, seat, &plan);
+      return RunInTeam(options, seat, secret, &plan);
     } catch (const std::exception& error) {
       PrintErrors(error.what());
       return kExitFailed;
@@ -132,6 +136,7 @@ int RunLocally(const RunOptions& options, const Environment& environment) {
 
 int RunPlan(const RunOptions& options) {
   DropFailedPrints();
+  RaiseDescriptorLimit();
   if (options.local) return RunLocally(options, ReadEnvironment());
   return RunLaunched(options, ReadEnvironment());
 }

@@ -1,6 +1,6 @@
 include("${PROJECT_SOURCE_DIR}/cmake/Gloo.cmake")
 
-mplan_library(mrun_comm SOURCES imitation.cc store.cc PUBLIC mrun_device PRIVATE Torch::cpu ${CMAKE_DL_LIBS})
+mplan_library(mrun_comm SOURCES imitation.cc PUBLIC mrun_device PRIVATE Torch::cpu)
 if(TARGET Gloo::gloo)
   target_sources(mrun_comm PRIVATE gloo.cc)
   target_link_libraries(mrun_comm PRIVATE Gloo::gloo)

@@ -1,27 +1,20 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
 namespace mplan {
 
-// A connection to LibTorch's TCPStore, through which ranks find each other.
-// Its methods throw CommunicationError.
+// The keys through which a job's ranks find each other. Only they can read them. A value is any bytes.
 class Store {
  public:
-  // With a `listener`, this process also serves the store, and takes that socket over.
-  Store(const std::string& address, int port, std::optional<int> listener = std::nullopt);
-  ~Store();
+  virtual ~Store() = default;
 
-  void Set(const std::string& key, const std::string& value);
+  // Once it returns, every rank finds the value.
+  virtual void Set(const std::string& key, const std::string& value) = 0;
   // Waits until the key is set.
-  std::string Get(const std::string& key);
-  std::optional<std::string> Find(const std::string& key);
-
- private:
-  struct Client;
-  std::unique_ptr<Client> client_;
+  virtual std::string Get(const std::string& key) = 0;
+  virtual std::optional<std::string> Find(const std::string& key) = 0;
 };
 
 }  // namespace mplan

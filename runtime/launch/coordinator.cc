@@ -1,18 +1,13 @@
 #include "runtime/launch/coordinator.h"
 
-#include <sys/epoll.h>
-
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <cstring>
 
 #include "schema/error.h"
 
 namespace mplan {
 namespace {
 
-constexpr int kTickMilliseconds = 50;
+constexpr auto kTick = std::chrono::milliseconds(50);
 // A failure is often shared, and the message should say by whom.
 constexpr Seconds kWaitForMore(1);
 // A busy machine may keep a healthy rank's thread waiting, however short the timeout.
@@ -20,16 +15,17 @@ constexpr Seconds kLeastSilence(2);
 
 }  // namespace
 
-Coordinator::Coordinator(Socket listener, Card own, Launcher launcher, const pb::Plan* plan, Seconds timeout)
-    : listener_(std::move(listener)),
-      poller_(epoll_create1(EPOLL_CLOEXEC)),
+Coordinator::Coordinator(Socket listener, Secret secret, Card own, Launcher launcher, const pb::Plan* plan,
+                         Seconds timeout)
+    : door_(std::move(listener), std::move(secret), own.job, RoomForCallers(own.world), poller_),
       own_(std::move(own)),
       launcher_(launcher),
       plan_(plan),
       timeout_(timeout),
-      tally_(own_.world) {
-  Watch(listener_);
-}
+      tally_(own_.world),
+      store_([this](int descriptor, const Note& note) {
+        if (const auto peer = peers_.find(descriptor); peer != peers_.end()) peer->second.lifeline.Send(note);
+      }) {}
 
 void Coordinator::Run() {
   try {
@@ -63,28 +59,19 @@ void Coordinator::Linger() {
     Poll();
 }
 
-void Coordinator::Watch(const Socket& socket) const {
-  epoll_event event{.events = EPOLLIN, .data = {.fd = socket.descriptor()}};
-  if (epoll_ctl(poller_.descriptor(), EPOLL_CTL_ADD, socket.descriptor(), &event) != 0)
-    throw Error("rank 0 cannot watch the other ranks: {}", std::strerror(errno));
-}
-
 void Coordinator::Poll() {
-  std::array<epoll_event, 256> events;
-  const int count = epoll_wait(poller_.descriptor(), events.data(), events.size(), kTickMilliseconds);
+  const std::vector<int> descriptors = poller_.Wait(kTick);
   now_ = clock_.Now();
-  for (int i = 0; i < count; ++i) {
-    const int descriptor = events[i].data.fd;
-    descriptor == listener_.descriptor() ? AcceptAll() : Read(descriptor);
+  for (const int descriptor : descriptors) {
+    if (peers_.contains(descriptor)) {
+      Read(descriptor);
+    } else if (std::optional<Lifeline> lifeline = door_.Read(descriptor)) {
+      peers_.emplace(descriptor, Peer{.lifeline = std::move(*lifeline)});
+    }
   }
-}
-
-void Coordinator::AcceptAll() {
-  while (Socket socket = listener_.Accept()) {
-    Watch(socket);
-    const int descriptor = socket.descriptor();
-    peers_.emplace(descriptor, Peer{.lifeline = Lifeline(std::move(socket))});
-  }
+  // After a failure, such as a wrong world size, more ranks may come who should hear of it.
+  if (std::ssize(arrived_) == own_.world && !announce_at_) door_.Close();
+  door_.Tend(now_);
 }
 
 void Coordinator::Read(int descriptor) {
@@ -165,6 +152,8 @@ void Coordinator::Handle(Peer& peer, const Note& note) {
     if (barriers_ == 0) peer.kit = Kit::From(note);
   } else if (const std::optional<Note> decision = tally_.Count(peer.card->rank, note)) {
     TellAll(*decision);
+  } else {
+    store_.Hear(peer.lifeline.socket().descriptor(), note);
   }
 }
 
@@ -194,7 +183,7 @@ void Coordinator::OpenBarrier() {
 // A rank may wait for long in a healthy step, as a pipeline's stages do. So the run has hung only
 // when one waits and no rank at all moves on.
 void Coordinator::CheckClocks() {
-  if (now_ - checked_at_ < std::chrono::milliseconds(kTickMilliseconds)) return;
+  if (now_ - checked_at_ < kTick) return;
   checked_at_ = now_;
   if (std::ssize(arrived_) < own_.world && now_ > timeout_) return Announce(DescribeAbsent());
   const Seconds limit = timeout_ + BeatInterval(timeout_);
@@ -212,10 +201,15 @@ std::string Coordinator::DescribeAbsent() const {
   for (int rank = 0; rank < own_.world; ++rank) {
     if (!arrived_.contains(rank)) absent.push_back(rank);
   }
+  const std::string refusal =
+      door_.refused().empty()
+          ? ""
+          : fmt::format("; a process at {} came with another secret, so give all ranks the same MRUN_SECRET",
+                        door_.refused());
   return fmt::format(
       "{} did not arrive within {:g} s (`parallel.timeout_seconds`); check that all {} ranks were started, "
-      "with the same address and port for rank 0, and that their nodes can reach {}",
-      DescribeRanks(absent), timeout_.count(), own_.world, own_.node);
+      "with the same address and port for rank 0, and that their nodes can reach {}{}",
+      DescribeRanks(absent), timeout_.count(), own_.world, own_.node, refusal);
 }
 
 // The likeliest culprits come first: the silent, and then those that wait for nobody.

@@ -5,6 +5,8 @@
 #include <string>
 
 #include "runtime/launch/agreement.h"
+#include "runtime/launch/door.h"
+#include "runtime/launch/lifeline_store.h"
 #include "runtime/launch/roster.h"
 
 namespace mplan {
@@ -13,11 +15,12 @@ namespace mplan {
 inline constexpr Seconds kLinger(5);
 
 // Rank 0's end of all lifelines, its own included. It admits and compares the ranks, holds their
-// barriers, and alone decides that the run has failed and why, so the cause is printed once.
+// barriers and their store, and alone decides that the run has failed and why, so the cause is printed once.
 class Coordinator {
  public:
   // `plan` is null if rank 0 could not read it.
-  Coordinator(Socket listener, Card own, Launcher launcher, const pb::Plan* plan, Seconds timeout);
+  Coordinator(Socket listener, Secret secret, Card own, Launcher launcher, const pb::Plan* plan,
+              Seconds timeout);
 
   // Returns when all ranks are done. After a failure it ends the process instead.
   void Run();
@@ -37,8 +40,6 @@ class Coordinator {
   void Decide();
   void Linger();
   void Poll();
-  void AcceptAll();
-  void Watch(const Socket& socket) const;
   void Read(int descriptor);
   // False if it is turned away.
   bool Admit(Peer& peer, const Note& hello);
@@ -52,15 +53,16 @@ class Coordinator {
   void TellAll(const Note& note) const;
   void Announce(const std::string& verdict);
 
-  Socket listener_;
-  Socket poller_;  // An epoll instance.
+  Poller poller_;
+  Door door_;
   Card own_;
   Launcher launcher_;
   const pb::Plan* plan_;
   Seconds timeout_;
   Tally tally_;
+  StoreServer store_;
 
-  std::map<int, Peer> peers_;           // By descriptor.
+  std::map<int, Peer> peers_;           // By descriptor. All have proved the secret.
   std::map<int, std::string> arrived_;  // Each rank's node.
   std::string public_address_;
   int ready_ = 0;

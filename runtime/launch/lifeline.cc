@@ -12,8 +12,6 @@ namespace {
 
 constexpr char kFieldStart = '\x1f';
 constexpr char kNoteEnd = '\0';
-// So that a note always fits the socket's buffer.
-constexpr size_t kLongestField = 8000;
 constexpr size_t kLongestNote = 1 << 16;
 
 Note Parse(const std::string& text) {

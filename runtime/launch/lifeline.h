@@ -11,8 +11,15 @@ namespace mplan {
 
 using Seconds = std::chrono::duration<double>;
 
+// Longer fields are cut, so that a note always fits the socket's buffer.
+inline constexpr size_t kLongestField = 8000;
+
 struct Note {
   enum class Kind : char {
+    // Those of a Handshake, which comes first.
+    kChallenge = 'C',  // From rank 0: its nonce, and a mark of its job.
+    kProof = 'P',      // The rank's nonce and signature.
+    kWelcome = 'E',    // From rank 0: its signature.
     // To rank 0.
     kHello = 'H',   // A Card.
     kReady = 'R',   // The rank waits for kGo. The first time, it shows its Kit.
@@ -24,6 +31,11 @@ struct Note {
     kWord = 'W',  // A topic, and a rank's word or the first of all.
     kStop = 'S',  // A reason; from rank 0, also the last piece of work.
     kHold = 'O',  // To rank 0: the piece that the rank has begun.
+    // Those of the store.
+    kSet = '=',    // A piece of a value, whether more follow, and the key.
+    kGet = '?',    // A key, and whether to wait for it.
+    kNext = '+',   // Asks for the next piece.
+    kPiece = ':',  // Rank 0's answer to all three: nothing, or a piece and whether more follow.
     // From rank 0.
     kGo = 'G',       // The address at which other nodes reach rank 0's, if any does.
     kVerdict = 'V',  // Why the run ends.

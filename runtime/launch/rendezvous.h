@@ -1,23 +1,20 @@
-// How the ranks reach rank 0: through its store, which names the port of their lifelines.
+// How the ranks reach rank 0, and make sure that it is their own.
 #pragma once
 
-#include <memory>
-
-#include "runtime/comm/store.h"
 #include "runtime/launch/lifeline.h"
 #include "runtime/launch/seat.h"
+#include "runtime/launch/secret.h"
 
 namespace mplan {
 
-struct Rendezvous {
-  std::unique_ptr<Store> store;
-  Socket lifeline;
-};
+// For rank 0: opens the port at which every rank's lifeline arrives.
+Socket HostRendezvous(const Seat& seat);
 
-// For rank 0. It also opens `listener`, on which every rank's lifeline arrives.
-Rendezvous HostRendezvous(const Seat& seat, Socket& listener);
+// Where rank 0 finds that port for its own lifeline.
+MeetingPoint OwnMeetingPoint(const Seat& seat, const Socket& listener);
 
-// For the others. Throws if rank 0 is not found in time.
-Rendezvous JoinRendezvous(const Seat& seat, Seconds patience);
+// Returns a lifeline on which both ends have proved the secret. Throws if rank 0 is not found in time, or
+// has another secret.
+Lifeline JoinRendezvous(const Seat& seat, const Secret& secret, Seconds patience);
 
 }  // namespace mplan

@@ -14,7 +14,7 @@ enum class Launcher : uint8_t { kNone, kLocal, kSlurm, kTorchrun, kMpi, kVariabl
 // However large the job, no more ranks or nodes than these repeat a message.
 inline constexpr int kMostSpeakers = 16;
 
-// Where rank 0 serves the store.
+// Where rank 0 waits for the others.
 struct MeetingPoint {
   std::string host;
   std::vector<int> ports;  // Rank 0 takes the first that is free.

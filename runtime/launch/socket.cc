@@ -4,6 +4,8 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -123,16 +125,18 @@ Socket Socket::Connect(const std::string& address, int port, std::chrono::millis
 
 Socket Socket::Accept() const {
   Socket socket(accept4(descriptor_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-  if (socket) {
-    WatchPeer(socket);
-  } else if (errno == EMFILE || errno == ENFILE) {
-    throw Error("rank 0 has run out of file descriptors, and needs two for each rank; raise `ulimit -Hn`");
-  }
+  if (socket) WatchPeer(socket);
   return socket;
+}
+
+void Socket::StopListening() {
+  shutdown(descriptor_, SHUT_RDWR);
+  close(Release());
 }
 
 std::string Socket::Address() const { return DescribeEnd(descriptor_, &getsockname).first; }
 int Socket::Port() const { return DescribeEnd(descriptor_, &getsockname).second; }
+std::string Socket::PeerAddress() const { return DescribeEnd(descriptor_, &getpeername).first; }
 
 void Socket::Send(std::string_view bytes) const {
   send(descriptor_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
@@ -147,6 +151,36 @@ std::optional<std::string> Socket::Receive() const {
 }
 
 void Socket::AwaitInput(std::chrono::milliseconds patience) const { Await(descriptor_, POLLIN, patience); }
+
+Poller::Poller() : epoll_(epoll_create1(EPOLL_CLOEXEC)) {}
+
+bool Poller::Watch(const Socket& socket, Wake wake) const {
+  epoll_event event{.events = EPOLLIN, .data = {.fd = socket.descriptor()}};
+  if (wake == Wake::kOnArrival) event.events |= EPOLLET;
+  return epoll_ctl(epoll_.descriptor(), EPOLL_CTL_ADD, socket.descriptor(), &event) == 0;
+}
+
+std::vector<int> Poller::Wait(std::chrono::milliseconds patience) const {
+  std::array<epoll_event, 256> events;
+  const int count =
+      epoll_wait(epoll_.descriptor(), events.data(), events.size(), static_cast<int>(patience.count()));
+  std::vector<int> descriptors(std::max(count, 0));
+  for (int i = 0; i < count; ++i) descriptors[i] = events[i].data.fd;
+  return descriptors;
+}
+
+int64_t DescriptorLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, INT64_MAX));
+}
+
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 std::vector<std::string> Resolve(const std::string& host) {
   std::vector<std::string> addresses;

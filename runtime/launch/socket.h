@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -23,8 +24,10 @@ class Socket {
   static Socket Listen(const std::string& address, int port);
   // The result is not open if nothing answers in time.
   static Socket Connect(const std::string& address, int port, std::chrono::milliseconds patience);
-  // The result is not open if no connection is waiting.
+  // The result is not open if no connection is waiting, or no descriptor is free for it yet.
   Socket Accept() const;
+  // Closes the port, even where other processes have inherited the socket.
+  void StopListening();
 
   explicit operator bool() const { return descriptor_ >= 0; }
   int descriptor() const { return descriptor_; }
@@ -33,6 +36,8 @@ class Socket {
   // Of this end.
   std::string Address() const;
   int Port() const;
+  // Empty once the peer is gone.
+  std::string PeerAddress() const;
 
   // Never blocks. A peer that is gone shows in Receive.
   void Send(std::string_view bytes) const;
@@ -43,6 +48,27 @@ class Socket {
  private:
   int descriptor_ = -1;
 };
+
+// Waits for input on many sockets. Closing one ends its watch.
+class Poller {
+ public:
+  enum class Wake : uint8_t { kWhileUnread, kOnArrival };
+
+  Poller();
+
+  // False, with errno set, if the kernel refuses.
+  [[nodiscard]] bool Watch(const Socket& socket, Wake wake) const;
+  // The descriptors that have input.
+  std::vector<int> Wait(std::chrono::milliseconds patience) const;
+
+ private:
+  Socket epoll_;
+};
+
+// How many descriptors this process may have open.
+int64_t DescriptorLimit();
+// To the hard limit. Rank 0 keeps a socket for each rank, and NCCL one for each InfiniBand connection.
+void RaiseDescriptorLimit();
 
 // A host's addresses, IPv4 first. Throws if it has none.
 std::vector<std::string> Resolve(const std::string& host);

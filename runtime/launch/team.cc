@@ -17,9 +17,10 @@ constexpr Seconds kLongestTeardown(20);
 
 }  // namespace
 
-Team::Team(Seat seat, const std::filesystem::path& plan_path, const StoredPlan* plan,
+Team::Team(Seat seat, Secret secret, const std::filesystem::path& plan_path, const StoredPlan* plan,
            const Progress& progress)
     : seat_(std::move(seat)),
+      secret_(std::move(secret)),
       card_{.rank = seat_.rank,
             .world = seat_.world,
             .job = seat_.job,
@@ -29,17 +30,13 @@ Team::Team(Seat seat, const std::filesystem::path& plan_path, const StoredPlan* 
       timeout_(plan != nullptr ? Seconds(plan->plan.placement().timeout_seconds()) : kTimeoutWithoutPlan),
       ranks_per_node_(seat_.local_rank >= 0 ? seat_.local_count : 1),
       progress_(progress),
-      agreement_([this](const Note& note) {
-        const std::scoped_lock lock(mutex_);
-        lifeline_->Send(note);
-      }) {
+      agreement_([this](const Note& note) { Send(note); }),
+      store_([this](const Note& note) { Send(note); }) {
   if (seat_.rank == 0) {
-    Socket listener;
-    Rendezvous rendezvous = HostRendezvous(seat_, listener);
-    store_ = std::move(rendezvous.store);
-    lifeline_.emplace(std::move(rendezvous.lifeline));
+    Socket listener = HostRendezvous(seat_);
+    seat_.meeting = OwnMeetingPoint(seat_, listener);
     coordinator_ = std::thread(
-        &Coordinator::Run, std::make_unique<Coordinator>(std::move(listener), card_, seat_.launcher,
+        &Coordinator::Run, std::make_unique<Coordinator>(std::move(listener), secret_, card_, seat_.launcher,
                                                          plan != nullptr ? &plan->plan : nullptr, timeout_));
   }
   watchdog_ = std::thread(&Team::Watch, this);
@@ -66,6 +63,11 @@ void Team::Finish(int status) {
 std::string Team::Address() const {
   const std::string own = lifeline_->socket().Address();
   return IsLoopback(own) && !public_address_.empty() ? public_address_ : own;
+}
+
+void Team::Send(const Note& note) {
+  const std::scoped_lock lock(mutex_);
+  lifeline_->Send(note);
 }
 
 void Team::SendAndWait(const Note& note) {
@@ -103,11 +105,7 @@ void Team::Watch() {
 }
 
 void Team::Join() {
-  if (seat_.rank != 0) {
-    Rendezvous rendezvous = JoinRendezvous(seat_, timeout_);
-    store_ = std::move(rendezvous.store);
-    lifeline_.emplace(std::move(rendezvous.lifeline));
-  }
+  lifeline_ = JoinRendezvous(seat_, secret_, timeout_);
   lifeline_->Send(card_.AsNote());
   const std::scoped_lock lock(mutex_);
   joined_ = true;
@@ -151,6 +149,7 @@ bool Team::Handle(const Note& note) {
   if (note.kind == Note::Kind::kRefused) Leave(note[0], KnownTo::kThisRank);
   if (note.kind == Note::Kind::kVerdict && seat_.rank != 0) Leave(note[0], KnownTo::kRankZero);
   agreement_.Hear(note);
+  store_.Hear(note);
   if (note.kind != Note::Kind::kGo) return true;
   const std::scoped_lock lock(mutex_);
   if (barriers_++ == 0) public_address_ = note[0];
@@ -161,10 +160,8 @@ bool Team::Handle(const Note& note) {
 void Team::Beat() {
   const Progress::Reading reading = progress_.Read();
   const bool moved = std::exchange(stamp_, reading.stamp) != reading.stamp;
-  const std::scoped_lock lock(mutex_);
-  lifeline_->Send(
-      {.kind = Note::Kind::kBeat,
-       .fields = {moved ? "1" : "", reading.place.awaits_others ? "1" : "", reading.place.activity}});
+  Send({.kind = Note::Kind::kBeat,
+        .fields = {moved ? "1" : "", reading.place.awaits_others ? "1" : "", reading.place.activity}});
 }
 
 // Each log should give the cause once: srun and mpirun keep one for the job, torchrun and --local

@@ -3,16 +3,16 @@
 #include <condition_variable>
 #include <exception>
 #include <filesystem>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 
-#include "runtime/comm/store.h"
 #include "runtime/exec/progress.h"
 #include "runtime/launch/agreement.h"
+#include "runtime/launch/lifeline_store.h"
 #include "runtime/launch/roster.h"
+#include "runtime/launch/secret.h"
 #include "schema/plan_file.h"
 
 namespace mplan {
@@ -24,12 +24,13 @@ namespace mplan {
 class Team {
  public:
   // `plan` is null if it could not be read. It and `progress` must outlive this.
-  Team(Seat seat, const std::filesystem::path& plan_path, const StoredPlan* plan, const Progress& progress);
+  Team(Seat seat, Secret secret, const std::filesystem::path& plan_path, const StoredPlan* plan,
+       const Progress& progress);
   ~Team();
 
   // Returns once all ranks have arrived and are found alike. The three below it are valid from then on.
   void Agree(const Kit& kit);
-  Store& store() { return *store_; }
+  Store& store() { return store_; }
   Agreement& agreement() { return agreement_; }
   // Where the others can reach this rank.
   std::string Address() const;
@@ -50,10 +51,12 @@ class Team {
   // False after the last barrier.
   bool Handle(const Note& note);
   void Beat();
+  void Send(const Note& note);
   void SendAndWait(const Note& note);
   [[noreturn]] void Leave(const std::string& why, KnownTo known_to) const;
 
-  const Seat seat_;
+  Seat seat_;
+  const Secret secret_;
   const Card card_;
   const Seconds timeout_;
   const int ranks_per_node_;
@@ -62,7 +65,6 @@ class Team {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::unique_ptr<Store> store_;
   std::optional<Lifeline> lifeline_;
   bool joined_ = false;
   int barriers_ = 0;
@@ -71,6 +73,7 @@ class Team {
   int status_ = 0;
   std::string public_address_;
   Agreement agreement_;
+  LifelineStore store_;
 
   std::thread coordinator_;  // On rank 0.
   std::thread watchdog_;

@@ -171,17 +171,23 @@ def test_another_job_on_the_port_is_turned_away(tmp_path, job):
     assert f"cannot listen on port {job.port}" in fails(job.rank(plan, 0, 2, MRUN_JOB_ID="theirs"))
     job.rank(plan, 1, 2, MRUN_JOB_ID="ours")
     job.await_step()
-    assert "has all its ranks" in fails(job.rank(plan, 1, 2))
+    impatient = compile_plan(tmp_path / "late", TWO | {"parallel.timeout_seconds": 0.1})
+    assert "the port closes once a job has all its ranks" in fails(job.rank(impatient, 1, 2))
     job.await_step()
 
 
-def test_a_job_moves_on_from_a_port_that_is_taken(tmp_path, job):
+@pytest.mark.parametrize("stays_taken", [True, False])
+def test_a_job_moves_on_from_a_port_that_is_taken(tmp_path, job, stays_taken):
     variables = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MRUN_JOB_ID": job.port}
     impatient = compile_plan(tmp_path / "probe", TWO | {"parallel.timeout_seconds": 0.1})
     first_choice = int(re.search(r"port (\d+)", fails(job.start(impatient, RANK=1, **variables)))[1])
     plan = compile_plan(tmp_path, TWO)
-    with socket.create_server(("127.0.0.1", first_choice)):
-        for process in [job.start(plan, RANK=rank, **variables) for rank in (0, 1)]:
+    with socket.create_server(("127.0.0.1", first_choice)) as holder:
+        first = job.start(plan, RANK=0, **variables)
+        wait_until(job.metrics.exists)  # Rank 0 opens it after its port.
+        if not stays_taken:
+            holder.close()
+        for process in [job.start(plan, RANK=1, **variables), first]:
             succeeds(process)
 
 

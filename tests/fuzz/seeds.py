@@ -207,6 +207,7 @@ def surroundings():
     ):
         yield pack({"variables": variables.replace(" ", "\n")} | conf)
     notes = ["H|1|2|job|node|plan.pb|ab", "R|cd||1", "W|0|word", "W|0|", "S|why|3", "O|4", "O|5"]
+    notes += ["C|0a|1b", "P|2c|3d", "E|4e", "?|key|1", "=|00|1|key", "?|other|", "=|ff||key", "+", ":|6f6b|1"]
     yield pack({"notes": "".join(note.replace("|", "\x1f") + "\0" for note in notes)})
     yield pack({"paths": "~/data\n${HOME}/a$$b/$HOME\n"})
     yield pack({"flags": "yes\nfolder\nloss-summary\nmodel\n[::1]\n8123\ndatabase\ntable\nuser\n1\nca.pem\n"})

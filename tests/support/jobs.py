@@ -1,10 +1,13 @@
 """Runs that a test watches and disturbs."""
 
+import secrets
 import subprocess
 from pathlib import Path
 
 from support.processes import clean_environment, free_ports, wait_until
 from support.product import BIN, read_metrics
+
+SECRET = secrets.token_hex(32)
 
 
 class Job:
@@ -22,7 +25,7 @@ class Job:
         command = [*launcher, BIN / "mrun", "--device", "cpu", *arguments]
         process = subprocess.Popen(
             list(map(str, command)),
-            env=clean_environment(**variables),
+            env=clean_environment(**{"MRUN_SECRET": SECRET} | variables),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -41,7 +41,8 @@ SITE_CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/usr/local/etc/slurm.conf", "/r
 
 class Slurm:
     def __init__(self, conf):
-        self.environment = clean_environment(SLURM_CONF=conf)
+        # Ranks under a bare srun keep their secret in the home folder.
+        self.environment = clean_environment(SLURM_CONF=conf, HOME=conf.parent)
 
     def run(self, *command, **options):
         return subprocess.run(

@@ -4,13 +4,16 @@
 
 #include <array>
 #include <stdexcept>
+#include <utility>
 
 #include "runtime/capture/settings.h"
 #include "runtime/capture/store/connection.h"
 #include "runtime/capture/store/folders.h"
 #include "runtime/data/expand_path.h"
 #include "runtime/launch/agreement.h"
+#include "runtime/launch/handshake.h"
 #include "runtime/launch/launchers.h"
+#include "runtime/launch/lifeline_store.h"
 #include "runtime/launch/roster.h"
 #include "tests/fuzz/driver/files.h"
 
@@ -28,6 +31,24 @@ void ReadVariables(const std::string& text) {
   FindMeetingPoint(FindSeat(environment), environment);
 }
 
+// As either end, neither of which may be convinced.
+void ReadHandshake(const Note& note) {
+  static const Secret secret = Secret::Draw();
+  const Handshake handshake(secret, 1);
+  Handshake::IsOfJob(note, "job");
+  handshake.Proof(note);
+  if (handshake.Welcome(note) || handshake.IsWelcome(note, note))
+    throw std::logic_error("a note passed without the secret");
+}
+
+// As the first piece of a value.
+void ReadPiece(const Note& note) {
+  if (note.kind != Note::Kind::kPiece) return;
+  Note next = note;
+  LifelineStore store([&](const Note&) { store.Hear(std::exchange(next, {.kind = Note::Kind::kPiece})); });
+  store.Find("key");
+}
+
 void ReadNotes(const std::string& bytes) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) throw std::runtime_error("socketpair failed");
@@ -36,11 +57,15 @@ void ReadNotes(const std::string& bytes) {
   constexpr int kWorld = 2;
   Tally tally(kWorld);
   Agreement agreement([](const Note&) {});
+  StoreServer server([](int, const Note&) {});
   int count = 0;
   while (const std::optional<std::vector<Note>> notes = lifeline.Receive()) {
     for (const Note& note : *notes) {
       Card::From(note);
       Kit::From(note);
+      ReadHandshake(note);
+      ReadPiece(note);
+      server.Hear(count % kWorld, note);
       tally.Count(count++ % kWorld, note);
       agreement.Hear(note);
     }

@@ -8,10 +8,8 @@
 #include <utility>
 
 #include "runtime/comm/communication_error.h"
-#include "runtime/comm/store.h"
 #include "runtime/exec/progress.h"
 #include "runtime/exec/row_exchange.h"
-#include "runtime/launch/socket.h"
 
 namespace mplan {
 namespace {
@@ -129,11 +127,7 @@ TEST(RowExchange, TheWaitForTheCountsEndsWhenAPeerDies) {
   EXPECT_THROW(kernel.launch(nullptr), CommunicationError);
 }
 
-TEST(Store, LeavesOtherCallersTheirHostNames) {
-  Socket listener = Socket::Listen("127.0.0.1", 0);
-  const int port = listener.Port();
-  const Store store("127.0.0.1", port, listener.Release());
-
+TEST(TorchrunStore, LeavesOtherCallersTheirHostNames) {
   const sockaddr_in loopback{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   const auto name = [&](int flags) {
     std::array<char, NI_MAXHOST> host{};
