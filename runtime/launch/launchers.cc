@@ -4,6 +4,7 @@
 
 #include <fstream>
 #include <initializer_list>
+#include <numeric>
 
 #include "runtime/launch/host_list.h"
 #include "schema/error.h"
@@ -81,13 +82,28 @@ Seat ReadSeat(Launcher launcher, const Environment& environment, Names rank, Nam
   return seat;
 }
 
+// Whether the tasks of this one's node have consecutive numbers.
+bool HasTasksInARow(const Seat& seat, const Environment& environment) {
+  const std::string tasks = Text(environment, {"SLURM_GTIDS"});
+  std::string row;
+  for (int place = 0; place < seat.local_count && row.size() <= tasks.size(); ++place)
+    row += fmt::format("{}{}", place > 0 ? "," : "", int64_t{seat.rank} - seat.local_rank + place);
+  return seat.local_rank >= 0 && tasks == row;
+}
+
 Seat SlurmSeat(const Environment& environment) {
   Seat seat = ReadSeat(Launcher::kSlurm, environment, {"SLURM_PROCID"},
                        {"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, {"SLURM_LOCALID"}, {});
   const size_t node = Number(environment, {"SLURM_NODEID"}).value_or(0);
   if (const std::string list = Text(environment, {"SLURM_STEP_TASKS_PER_NODE"}); !list.empty()) {
-    if (const std::vector<int> counts = ExpandTaskCounts(list); node < counts.size())
+    if (const std::vector<int> counts = ExpandTaskCounts(list); node < counts.size()) {
       seat.local_count = counts[node];
+      // Slurm may number the nodes' tasks in the order of its switches, and tells no task where task 0 is.
+      // Without an address the ranks meet on the list's first node, so they take their numbers from the list.
+      const int64_t rank = std::accumulate(counts.begin(), counts.begin() + node, int64_t{seat.local_rank});
+      if (!environment.contains("MASTER_ADDR") && rank < seat.world && HasTasksInARow(seat, environment))
+        seat.rank = static_cast<int>(rank);
+    }
   }
   if (const std::string name = Text(environment, {"SLURMD_NODENAME"}); !name.empty()) seat.node = name;
   seat.job += "." + environment.at("SLURM_STEP_ID");

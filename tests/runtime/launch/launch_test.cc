@@ -103,6 +103,22 @@ TEST(Slurm, ReadsTheStepAndNotTheAllocation) {
   EXPECT_EQ(MeetingOf(SlurmTask()).host, "gpu08");
 }
 
+TEST(Slurm, RankZeroIsWhereTheRanksMeetWhateverTheOrderOfTheSwitches) {
+  // The second node of the list has tasks 0 and 1.
+  const auto rank_of = [](const char* node, const char* task, const char* tasks, const char* master) {
+    return FindSeat(With(SlurmTask(), {{"SLURM_NODEID", node},
+                                       {"SLURM_PROCID", task},
+                                       {"SLURM_LOCALID", "1"},
+                                       {"SLURM_GTIDS", tasks},
+                                       {"MASTER_ADDR", master}}))
+        .rank;
+  };
+  EXPECT_EQ(rank_of("0", "3", "2,3", ""), 1);
+  EXPECT_EQ(rank_of("1", "1", "0,1", ""), 3);
+  EXPECT_EQ(rank_of("1", "1", "0,1", "gpu09"), 1);
+  EXPECT_EQ(rank_of("1", "5", "1,5", ""), 5);
+}
+
 TEST(Slurm, EachStartOfEachStepHasItsOwnNameAndPort) {
   std::set<std::string> jobs;
   std::set<int> ports;
