@@ -2,6 +2,7 @@
 #include <string_view>
 
 #include "runtime/device/device.h"
+#include "runtime/device/gpu_address.h"
 #include "runtime/device/gpu_sequence.h"
 #include "runtime/kernels/cuda/binder.h"
 #include "runtime/kernels/cuda/kernels.h"
@@ -181,6 +182,12 @@ int GpuCount() {
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
   cudaGetLastError();
   return 0;
+}
+
+std::string GpuAddress(int ordinal) {
+  std::array<char, 32> address{};
+  Check(cudaDeviceGetPCIBusId(address.data(), address.size(), ordinal), "find a GPU on its bus");
+  return address.data();
 }
 
 // As nvidia-smi prints it.

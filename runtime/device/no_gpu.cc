@@ -1,6 +1,7 @@
 // Stands where gpu_device.cc does in a build without CUDA.
 
 #include "runtime/device/device.h"
+#include "runtime/device/gpu_address.h"
 #include "schema/error.h"
 
 namespace mplan {
@@ -14,6 +15,7 @@ namespace {
 }  // namespace
 
 int GpuCount() { return 0; }
+std::string GpuAddress(int /*ordinal*/) { Refuse(); }
 std::string GpuUuid(int /*ordinal*/) { Refuse(); }
 std::unique_ptr<Device> OpenGpu(int /*ordinal*/) { Refuse(); }
 

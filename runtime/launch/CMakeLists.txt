@@ -10,7 +10,9 @@ mplan_library(mrun_meeting
   PUBLIC mrun_seat
   PRIVATE OpenSSL::Crypto)
 
+mplan_library(mrun_host_limits SOURCES host_limits.cc PUBLIC mplan_schema PRIVATE mrun_paths mrun_seat)
+
 mplan_library(mrun_launch
   SOURCES coordinator.cc devices.cc local.cc rendezvous.cc team.cc torchrun_store.cc
   PUBLIC mrun_comm mrun_exec mrun_meeting mrun_seat
-  PRIVATE Torch::cpu Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE mrun_host_limits Torch::cpu Threads::Threads ${CMAKE_DL_LIBS})

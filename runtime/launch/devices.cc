@@ -6,7 +6,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
+#include "runtime/device/gpu_address.h"
+#include "runtime/launch/host_limits.h"
 #include "schema/error.h"
 #include "schema/units.h"
 
@@ -52,9 +55,13 @@ void CheckGpuMemory(const Rank& rank, const Device& device, int ordinal, bool sp
   if (speaks) fmt::print(stderr, "mrun: warning: memory may run out: {}\n", message);
 }
 
+int FirstRankOnNode(const Rank& rank, const Seat& seat) {
+  return std::max(0, rank.index() - std::max(0, seat.local_rank));
+}
+
 void CheckHostMemory(const Rank& rank, const Seat& seat, bool was_asked_for) {
   const pb::Plan& plan = rank.plan();
-  const int first = std::max(0, rank.index() - std::max(0, seat.local_rank));
+  const int first = FirstRankOnNode(rank, seat);
   int64_t needed = 0;
   for (int other = first; other < std::min(first + seat.local_count, WorldSize(plan)); ++other)
     needed +=
@@ -65,6 +72,34 @@ void CheckHostMemory(const Rank& rank, const Seat& seat, bool was_asked_for) {
       "{}the plan is too large for the CPU: it needs {} on this machine, which has {}{}",
       was_asked_for ? "" : "no GPU was found, and ", FormatBytes(needed), FormatBytes(installed),
       was_asked_for ? "" : "; run it on a node with GPUs (`--device cuda` says why none is found here)");
+}
+
+// Over its limit, a job is killed without a word.
+void CheckJobMemory(const Rank& rank, const Seat& seat, bool on_gpus) {
+  const std::string warning = CheckMemoryLimit(
+      rank.plan(), {.first = FirstRankOnNode(rank, seat), .count = seat.local_count, .on_gpus = on_gpus},
+      "/");
+  if (!warning.empty() && rank.index() == 0)
+    fmt::print(stderr, "mrun: warning: host memory may run out: {}\n", warning);
+}
+
+// Before the GPU is opened, because pinned memory comes from the socket of the thread that asks for it.
+void BindBesideGpu(const Seat& seat, int ordinal) {
+  const int visible = GpuCount();
+  if (visible == 0) return;
+  std::vector<std::string> gpus(std::min(visible, std::max(seat.local_count, ordinal + 1)));
+  for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) gpus[gpu] = GpuAddress(gpu);
+  if (const std::optional<Cpus> cpus = CpusBesideGpu(gpus, ordinal, AllowedCpus(), "/"))
+    return BindToCpus(*cpus);
+  // Calibration opens the device again and again.
+  static bool has_warned = false;
+  const bool launcher_binds = seat.launcher == Launcher::kSlurm || seat.launcher == Launcher::kMpi;
+  if (!launcher_binds || seat.rank >= kMostSpeakers || std::exchange(has_warned, true)) return;
+  fmt::print(stderr,
+             "mrun: warning: rank {} may use too few of the cores beside GPU {}, which slows its copies; ask "
+             "for more "
+             "cores or whole nodes, and start it with `srun --cpu-bind=none` or `mpirun --bind-to none`\n",
+             seat.rank, ordinal);
 }
 
 // A machine with a driver has GPUs, and its user will be expecting one.
@@ -95,13 +130,16 @@ void ShareCores(const Seat& seat) {
 ChosenDevice ChooseDevice(const Rank& rank, const Seat& seat, const DeviceRequest& request) {
   if (request.kind.empty() ? GpuCount() == 0 && !request.share_gpu : request.kind == "cpu") {
     CheckHostMemory(rank, seat, !request.kind.empty());
+    CheckJobMemory(rank, seat, /*on_gpus=*/false);
     if (request.kind.empty() && seat.rank == 0) WarnOfUnusableGpu();
     ShareCores(seat);
     return {.device = OpenCpu()};
   }
   const int ordinal = ChooseGpu(rank, seat, request.share_gpu);
+  BindBesideGpu(seat, ordinal);
   ChosenDevice chosen{.device = OpenGpu(ordinal), .gpu_uuid = GpuUuid(ordinal)};
   CheckGpuMemory(rank, *chosen.device, ordinal, /*speaks=*/seat.rank < kMostSpeakers);
+  CheckJobMemory(rank, seat, /*on_gpus=*/true);
   return chosen;
 }
 

@@ -20,8 +20,8 @@ struct ChosenDevice {
   bool is_gpu() const { return !gpu_uuid.empty(); }
 };
 
-// Opens the GPU that belongs to the seat, or its share of the CPU's cores. Throws if the rank's
-// arena cannot fit there.
+// Opens the GPU that belongs to the seat and moves to the cores beside it, or takes a share of the CPU's
+// cores. Throws if the rank's arena cannot fit there, or its node's ranks in the job's host memory.
 ChosenDevice ChooseDevice(const Rank& rank, const Seat& seat, const DeviceRequest& request);
 
 // For a rank on a GPU: says so if the launcher hides the GPUs of its neighbours.
