@@ -8,6 +8,7 @@
 #include "runtime/checkpoint/hugging_face/model_folder.h"
 #include "runtime/checkpoint/pad_token.h"
 #include "runtime/data/expand_path.h"
+#include "runtime/launch/requeue.h"
 #include "runtime/train/identity.h"
 #include "runtime/train/model_state.h"
 #include "schema/units.h"
@@ -83,9 +84,11 @@ class Starter {
       const std::string name = Agree(tried < candidates.size() ? candidates[tried].filename().string() : "");
       if (name.empty() && tried > 0) RefuseFreshStart(folder);
       if (name.empty()) {
-        if (Leads())
+        if (Leads()) {
+          RequireNoEarlierSave(folder);
           run_.reporter->Say(
               fmt::format("{} holds no checkpoint, so the run starts", absolute(folder).string()));
+        }
         return std::nullopt;
       }
 
@@ -197,7 +200,10 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
   }
   if (!holds(FolderEntry::State::kPublished)) {
     if (holds(FolderEntry::State::kDamaged)) RefuseFreshStart(folder);
-    if (!folder.empty()) RequireRunFolder(folder);
+    if (!folder.empty()) {
+      RequireNoEarlierSave(folder);
+      RequireRunFolder(folder);
+    }
     if (!settings.branch_from().empty()) {
       const Checkpoint parent(FindParent(plan));
       RequireSameModel(plan, parent, parent.path(), Start::kBranch);
@@ -213,6 +219,7 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
   SyncFolder(absolute(folder) / "..");
   auto lock = std::make_unique<FolderLock>(folder, host, job);
   RemoveUnfinished(folder);
+  if (holds(FolderEntry::State::kPublished)) NoteCheckpoint();
   return lock;
 }
 

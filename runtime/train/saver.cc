@@ -8,6 +8,7 @@
 #include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/data/expand_path.h"
+#include "runtime/launch/requeue.h"
 #include "runtime/train/disk_room.h"
 #include "schema/segments.h"
 
@@ -131,6 +132,7 @@ void Saver::Publish(const Manifest& manifest, const std::filesystem::path& unfin
   WriteManifest(std::move(whole), WorldSize(plan), unfinished);
   run_.lock->Confirm();
   Rename(unfinished, PublishedPath(folder_, manifest.position.step));
+  NoteCheckpoint();
   if (const char* mark = std::getenv("MRUN_SAVED_MARK"); mark != nullptr && *mark != '\0')
     Attempt([mark] { WriteDurably(mark, ""); });
 }
