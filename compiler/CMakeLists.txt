@@ -12,7 +12,7 @@ mplan_library(mplan_compiler
           cost/block_time.cc cost/corrections.cc cost/hardware.cc cost/kernels.cc cost/live_memory.cc
           cost/memory.cc cost/network.cc cost/pipeline_time.cc cost/time.cc
           ir/print.cc ir/tensors.cc
-          job/directives.cc job/plan_copy.cc job/script.cc job/shell.cc
+          job/container.cc job/directives.cc job/plan_copy.cc job/script.cc job/shell.cc
           model/decoder.cc model/parameters.cc
           ops/attention.cc ops/elementwise.cc ops/experts.cc ops/gradients.cc ops/head_norm.cc ops/linear.cc
           ops/movement.cc ops/routing.cc ops/tokens.cc

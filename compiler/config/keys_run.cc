@@ -30,6 +30,10 @@ bool IsAssignment(std::string_view text) {
          std::ranges::all_of(name, [](char c) { return IsLetter(c) || IsDigit(c) || c == '_'; });
 }
 
+bool IsDirective(std::string_view text) {
+  return text.starts_with('-') && std::ranges::none_of(text, IsControl);
+}
+
 }  // namespace
 
 void KeyTable::DeclareBatches() {
@@ -401,7 +405,22 @@ void KeyTable::DeclareJob() {
       .Matching(IsTimeLimit,
                 R"(a time as Slurm takes it, such as "90" (minutes), "04:00:00" or "2-00:00:00")")
       .KnownAs("time walltime");
-  Add("job.cpus_per_task", job.cpus_per_task, "CPU cores for each rank.").Between(1, 4096).KnownAs("cpus");
+  Add("job.qos", job.qos, "Slurm's quality of service.")
+      .Matching(IsName, "a name without spaces, quotes or `#`");
+  Add("job.cpus_per_task", job.cpus_per_task, "CPU cores for each rank.")
+      .IfUnset("`8` with GPUs")
+      .Between(1, 4096)
+      .KnownAs("cpus");
+  Add("job.memory_gib", job.memory_gib, "The host memory of each node.")
+      .IfUnset("what the plan needs")
+      .Positive(1e6)
+      .KnownAs("mem");
+  Add("job.exclusive", job.exclusive, "Share no node with other jobs.").Default(false);
+  Add("job.directives", job.directives,
+      "More options for the scheduler, such as `[\"--constraint=h100\"]`. Each replaces the script's own of "
+      "that name.")
+      .Matching(IsDirective, "one line that starts with `-`, such as \"--constraint=h100\"")
+      .KnownAs("sbatch_options");
   Add("job.container_runtime", job.container_runtime, "What runs the container.")
       .OneOf("none pyxis|enroot apptainer|singularity")
       .Default("none");

@@ -169,6 +169,10 @@ void FillJob(const JobSpec& spec, pb::Job& job) {
   job.set_account(spec.account);
   job.set_time_limit(spec.time_limit);
   job.set_cpus_per_task(spec.cpus_per_task);
+  job.set_memory_gib(spec.memory_gib);
+  job.set_qos(spec.qos);
+  job.set_exclusive(spec.exclusive);
+  for (const std::string& directive : spec.directives) job.add_directives(directive);
   job.set_container_runtime(spec.container_runtime);
   job.set_container_image(spec.container_image);
   for (const std::string& mount : spec.container_mounts) job.add_container_mounts(mount);

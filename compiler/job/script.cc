@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compiler/config/text.h"
+#include "compiler/job/container.h"
 #include "compiler/job/directives.h"
 #include "compiler/job/shell.h"
 #include "schema/error.h"
@@ -17,11 +18,48 @@ namespace {
 
 using Words = std::vector<std::string>;
 
+// mrun binds each rank to the cores beside its GPU. Slurm would deal them out to the sockets in turn.
+constexpr std::string_view kSrun =
+    R"(srun --kill-on-bad-exit=1 --distribution=block --cpu-bind=none --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")";
+
 constexpr std::string_view kFindMaster = R"sh(
+# Slurm may order the tasks by its switches, so a step of the same shape says where rank 0 will be.
+# shellcheck disable=SC2016
+first_node=$({} \
+  /bin/sh -c '[ "$SLURM_PROCID" != 0 ] || echo "rank-0=$SLURMD_NODENAME"' | sed -n 's/.*rank-0=//p')
+if [[ -z $first_node ]]; then
+  echo "srun did not say which node has task 0; check that nothing redirects its output, as SLURM_STDOUTMODE does" >&2
+  exit 1
+fi
 # A node's name in Slurm need not be one that resolves.
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export MASTER_ADDR
+)sh";
+
+constexpr std::string_view kDrawSecret = R"sh(
+# The ranks prove this to each other. It travels only in their environment, and no trace may show it.
+set +x
+MRUN_SECRET=$(od -An -v -tx1 -N32 /dev/urandom | tr -d ' \n')
+export MRUN_SECRET
+)sh";
+
+// It lies outside the run's folder, so that it outlives whatever befalls that.
+constexpr std::string_view kNameResumeMark = R"sh(
+# mrun keeps this file from a run's first checkpoint to its end, and meanwhile refuses to start from step 0.
+MRUN_RESUME_MARK=$PWD/.mrun-resumes-$(printf %s {} | cksum | cut -d ' ' -f 1)
+export MRUN_RESUME_MARK
+)sh";
+
+// A cancelled job looks like a pre-empted one, until the next turns out to be another job or the same.
+constexpr std::string_view kForgetCancelled =
+    R"sh(# Whoever has cancelled a job may clear its folder and start again.
+cancelled=$MRUN_RESUME_MARK.cancelled
+if [[ -e $cancelled && $(<"$cancelled") != "$SLURM_JOB_ID" ]]; then rm -f "$MRUN_RESUME_MARK"; fi
+rm -f "$cancelled"
+)sh";
+
+// A folder on a node's own disk must exist there before it can be mounted.
+constexpr std::string_view kMakeFolders = R"sh(if ((${#made[@]} > 0)); then srun mkdir -p -- "${made[@]}"; fi
 )sh";
 
 // Slurm gives the end to its tasks only from 23.02 on.
@@ -40,7 +78,7 @@ step=$!
 trap 'kill -USR1 "$step" 2>/dev/null || true' USR1 USR2
 # Slurm itself is ending the job, as after scancel. The ranks have been told, and get time to save.
 ending=false
-trap 'ending=true' TERM
+trap 'ending=true; echo "$SLURM_JOB_ID" >"$cancelled" || true' TERM
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
@@ -48,7 +86,8 @@ wait "$step" || status=$?
 # The run has stopped early, or has failed after it got further than the job before.
 if ((status == {})) || [[ $status != 0 && -e $MRUN_SAVED_MARK ]]; then
   if ! $ending || [[ $(scontrol show job "$SLURM_JOB_ID") == *Reason=TimeLimit* ]]; then
-    rm -f "$MRUN_SAVED_MARK"
+    rm -f "$MRUN_SAVED_MARK" "$cancelled"
+    trap : TERM
     for pause in 5 20 0; do
       if scontrol requeue "$SLURM_JOB_ID"; then break; fi
       sleep "$pause"
@@ -68,7 +107,9 @@ for ((node = 1; node < node_count; node++)); do
     for name in "${passed_on[@]}"; do
       if [[ -v $name ]]; then printf 'export %s=%q\n' "$name" "${!name}"; fi
     done
-    printf 'cd %q && exec ' "$PWD"
+    printf 'cd %q && ' "$PWD"
+    for folder in ${made[@]+"${made[@]}"}; do printf 'mkdir -p -- %q && ' "$folder"; done
+    printf 'exec '
     printf '%q ' "${command[@]}" --local --node-rank "$node" --master "${nodes[0]}"
   ) &
   children+=("$!")
@@ -91,10 +132,6 @@ for child in "${children[@]}"; do wait "$child"; done
 
 int Nodes(const pb::Plan& plan) {
   return WorldSize(plan) / static_cast<int>(plan.placement().gpus_per_node());
-}
-
-bool HasContainer(const pb::Job& job) {
-  return job.container_runtime() == "pyxis" || job.container_runtime() == "apptainer";
 }
 
 // An image's own variables win over exported ones, and a value on the command line would show in `ps` and in
@@ -143,37 +180,9 @@ std::string Exports(const pb::Job& job) {
   return text;
 }
 
-// The working folder and the plan come first, so that the user's mounts can cover them.
-Words Mounts(const pb::Job& job, const ScriptOptions& options) {
-  const auto require_no_comma = [](const std::string& path) {
-    if (path.find(',') != std::string::npos)
-      throw Error("a container cannot mount `{}`, because of its comma", path);
-  };
-  const std::string plan = options.plan.path;
-  require_no_comma(plan);
-  if (plan.find(':') != std::string::npos)
-    throw Error("a container cannot mount `{}`, because of its colon", plan);
-  Words mounts = {R"("$PWD:$PWD")", R"("$plan:$plan")"};
-  for (const std::string& mount : job.container_mounts()) {
-    require_no_comma(mount);
-    const std::string word = ShellPath(mount);
-    mounts.push_back(mount.find(':') == std::string::npos ? word + ":" + word : word);
-  }
-  return mounts;
-}
-
 // What each task runs, one line of words after another.
 Words Command(const pb::Job& job, const ScriptOptions& options) {
-  Words lines;
-  if (job.container_runtime() == "pyxis") {
-    lines = {"--container-image=" + ShellPath(job.container_image()),
-             fmt::format("--container-mounts={}", fmt::join(Mounts(job, options), ",")),
-             R"(--container-workdir="$PWD")"};
-  } else if (job.container_runtime() == "apptainer") {
-    lines = {fmt::format(R"(apptainer exec{} --pwd "$PWD")", options.no_gpus ? "" : " --nv")};
-    for (const std::string& mount : Mounts(job, options)) lines.push_back("--bind " + mount);
-    lines.push_back(ShellPath(job.container_image()));
-  }
+  Words lines = EnterContainer(job, options);
   if (HasContainer(job) && !job.environment().empty()) {
     std::string exports;
     for (const std::string& assignment : job.environment())
@@ -185,17 +194,29 @@ Words Command(const pb::Job& job, const ScriptOptions& options) {
   return lines;
 }
 
+// What follows the user's variables, since paths may use them.
+std::string Preparations(const pb::Plan& plan, const ScriptOptions& options) {
+  std::string text = Exports(plan.job()) + std::string(kDrawSecret) + PrepareContainer(plan, options);
+  if (const std::string& folder = plan.checkpointing().dir(); !folder.empty())
+    text += fmt::format(kNameResumeMark, LenientShellPath(folder));
+  return text;
+}
+
 std::string SlurmBody(const pb::Plan& plan, const ScriptOptions& options) {
   const bool saves = !plan.checkpointing().dir().empty();
-  return fmt::format(
+  const bool has_nodes = Nodes(plan) > 1;
+  std::string text =
       "\n# Left over from the shell that submitted the job, these would mislead the ranks.\n"
       "unset RANK WORLD_SIZE MASTER_ADDR MASTER_PORT\n"
       "# After `sbatch --export=NONE`, srun would not pass on what this script exports.\n"
-      "export SLURM_EXPORT_ENV=ALL\n{}{}{}{}"
-      "srun --kill-on-bad-exit=1 --distribution=block --cpus-per-task=\"${{SLURM_CPUS_PER_TASK:-1}}\" "
-      "\"${{command[@]}}\"{}\n",
-      Nodes(plan) > 1 ? kFindMaster : "", saves ? kFindEnd : "", Exports(plan.job()),
-      Array("command", Command(plan.job(), options)), saves ? fmt::format(kRequeue, kExitResumable) : "");
+      "export SLURM_EXPORT_ENV=ALL\n";
+  if (has_nodes) text += fmt::format(kFindMaster, kSrun);
+  if (saves) text += kFindEnd;
+  text += Preparations(plan, options);
+  if (saves) text += kForgetCancelled;
+  if (has_nodes && HasContainer(plan.job())) text += kMakeFolders;
+  return fmt::format("{}{}{} \"${{command[@]}}\"{}\n", text, Array("command", Command(plan.job(), options)),
+                     kSrun, saves ? fmt::format(kRequeue, kExitResumable) : "");
 }
 
 // PBS and Cobalt do not say when a job ends.
@@ -213,12 +234,14 @@ Words PassedOn(const pb::Plan& plan) {
   names.merge(PathVariables(plan.checkpointing().init_from()));
   names.merge(PathVariables(plan.checkpointing().branch_from()));
   names.merge(PathVariables(plan.data().cache_dir()));
+  names.merge(PathVariables(plan.capture().dir()));
+  names.merge(PathVariables(plan.capture().spool_dir()));
   for (const std::string& path : plan.data().paths()) names.merge(PathVariables(path));
   for (const std::string& assignment : plan.job().environment()) {
     names.insert(VariableName(assignment));
     if (HasContainer(plan.job())) names.insert(std::string(kSecondName) + VariableName(assignment));
   }
-  Words lines = {"PATH LD_LIBRARY_PATH CUDA_DEVICE_ORDER MASTER_PORT MRUN_JOB_ID",
+  Words lines = {"PATH LD_LIBRARY_PATH CUDA_DEVICE_ORDER MASTER_PORT MRUN_JOB_ID MRUN_SECRET MPLAN_CACHE",
                  R"("${!NCCL_@}" "${!GLOO_@}" "${!FI_@}" "${!UCX_@}")"};
   if (!names.empty()) lines.push_back(fmt::format("{}", fmt::join(names, " ")));
   return lines;
@@ -244,9 +267,9 @@ fi
 )sh",
                   is_pbs ? "cd \"$PBS_O_WORKDIR\"\n" : "", is_pbs ? "PBS_JOBID" : "COBALT_JOBID", Nodes(plan),
                   is_pbs ? "PBS_NODEFILE" : "COBALT_NODEFILE");
-  return nodes + EndOfLimit(plan) + Exports(plan.job()) + Array("command", Command(plan.job(), options)) +
-         Array("passed_on", PassedOn(plan)) + fmt::format("\nstopped_early={}", kExitResumable) +
-         std::string(kStartOverSsh);
+  return nodes + EndOfLimit(plan) + Preparations(plan, options) +
+         Array("command", Command(plan.job(), options)) + Array("passed_on", PassedOn(plan)) +
+         fmt::format("\nstopped_early={}", kExitResumable) + std::string(kStartOverSsh);
 }
 
 }  // namespace

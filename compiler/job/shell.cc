@@ -1,6 +1,7 @@
 #include "compiler/job/shell.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <vector>
 
 #include "compiler/config/text.h"
@@ -51,13 +52,27 @@ std::vector<Piece> ParsePath(std::string_view path) {
   return pieces;
 }
 
-}  // namespace
-
-std::string ShellPath(std::string_view path) {
+std::string AsWord(std::string_view path, std::string_view if_unset) {
   std::string word;
   for (const Piece& piece : ParsePath(path))
-    word += piece.is_variable ? fmt::format("\"${{{}:?}}\"", piece.text) : ShellQuote(piece.text);
+    word += piece.is_variable ? fmt::format("\"${{{}{}}}\"", piece.text, if_unset) : ShellQuote(piece.text);
   return word.empty() ? "''" : word;
+}
+
+}  // namespace
+
+std::string ShellPath(std::string_view path) { return AsWord(path, ":?"); }
+
+std::string LenientShellPath(std::string_view path) { return AsWord(path, ":-"); }
+
+std::string ExpandHere(std::string_view path) {
+  std::string expanded;
+  for (const Piece& piece : ParsePath(path)) {
+    const char* text = piece.is_variable ? std::getenv(piece.text.c_str()) : piece.text.c_str();
+    if (text == nullptr || *text == '\0') return "";
+    expanded += text;
+  }
+  return expanded;
 }
 
 std::set<std::string> PathVariables(std::string_view path) {

@@ -10,3 +10,5 @@ COPY --from=build /opt/mplan /opt/mplan
 ENV PATH=/opt/mplan/bin:$PATH
 # With these, NVIDIA's container toolkit and Enroot bring in the driver.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# With this, Enroot brings in InfiniBand where it restricts /dev.
+ENV MELLANOX_VISIBLE_DEVICES=all

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.processes import clean_environment, free_ports
-from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run
+from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run, write_config
 
 TWO_BY_TWO = TINY_LLAMA | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "parallel.tensor": 2}
 AWKWARD = "a b 'c' \"d\" $(touch hit) `touch hit` \\ ; * ! é"
@@ -23,7 +24,7 @@ def stand_in(folder, name, text):
 
 def execute(folder, script, *arguments, **variables):
     (folder / "job.sh").write_text(script)
-    environment = clean_environment(**variables)
+    environment = clean_environment(**{"MPLAN_CACHE": folder / "cache"} | variables)
     environment["PATH"] = f"{folder}/bin:{environment['PATH']}"
     return subprocess.run(
         ["bash", "job.sh", *arguments],
@@ -50,12 +51,13 @@ def srun_call(folder, settings, *arguments, **variables):
     assert result.returncode == 0, result.stderr
     assert not (folder / "hit").exists()
     words, environment = json.loads(result.stdout)
-    assert words[:3] == [
+    assert words[:4] == [
         "--kill-on-bad-exit=1",
         "--distribution=block",
+        "--cpu-bind=none",
         f"--cpus-per-task={variables.get('SLURM_CPUS_PER_TASK', 1)}",
     ]
-    return words[3:], environment
+    return words[4:], environment
 
 
 def copy_in(folder):
@@ -84,9 +86,10 @@ def directives(script, prefix):
                 "--account=lab",
                 "--time=1-02:30",
                 "--open-mode=append",
+                "--mem=8G",
             },
         ),
-        ("pbs", "#PBS", {"-l select=2:ncpus=12:ngpus=2", "-l walltime=26:30:00", "-q gpu", "-A lab"}),
+        ("pbs", "#PBS", {"-l select=2:ncpus=12:mem=8gb:ngpus=2", "-l walltime=26:30:00", "-q gpu", "-A lab"}),
         ("cobalt", "#COBALT", {"-n 2", "-t 1590", "-q gpu", "-A lab"}),
     ],
 )
@@ -97,6 +100,48 @@ def test_the_script_asks_for_the_plans_nodes(tmp_path, scheduler, prefix, expect
     assert "gpus" not in " ".join(
         directives(run("mplan", "sbatch", plan, "--scheduler", scheduler, "--no-gpus").stdout, prefix)
     )
+
+
+def request(folder, settings, scheduler="slurm", **variables):
+    plan = compile_plan(folder, TWO_BY_TWO | settings)
+    script = run("mplan", "sbatch", plan, "--scheduler", scheduler, env=clean_environment(**variables)).stdout
+    return directives(script, {"slurm": "#SBATCH", "pbs": "#PBS", "cobalt": "#COBALT"}[scheduler])
+
+
+def test_a_large_model_gets_memory_for_its_checkpoint_and_cores_for_its_threads(tmp_path):
+    options = ["--set=checkpoint.dir=saves", "--set=data.synthetic=true"]
+    script = run("mplan", "sbatch", "llama2-70b", *options, cwd=tmp_path).stdout
+    # Each of eight ranks has 12.1 GiB of a checkpoint, and 4 GiB for its libraries.
+    assert {"--mem=130G", "--cpus-per-task=8"} <= set(directives(script, "#SBATCH"))
+    errors = run(
+        "mplan", "sbatch", "llama2-70b", *options, "--set=job.memory_gib=90", cwd=tmp_path, status=1
+    ).stderr
+    assert "set it to 130, or leave it out" in errors
+
+
+def test_the_memory_covers_the_order_of_a_whole_corpus_and_capture(tmp_path):
+    # Empty files the size of 2^30 documents and 2^30 samples, which take 4.5 and 12 bytes each.
+    for ending, size in (("idx", 20 << 30), ("bin", 2 * 16 << 30)):
+        with (tmp_path / f"corpus.{ending}").open("w") as file:
+            file.truncate(size)
+    assert "--mem=25G" in request(tmp_path, {"data.paths": ["$DATA/corpus"]}, DATA=tmp_path)
+    capture = {"capture.hooks": ["hidden-states"], "capture.host_gib": 3, "train.global_batch": 1 << 22}
+    assert "--mem=14G" in request(tmp_path, capture)
+
+
+def test_the_config_adds_to_the_request_and_overrules_it(tmp_path):
+    assert {"--mem=1536M", "--qos=long"} <= set(request(tmp_path, {"job.memory_gib": 1.5, "job.qos": "long"}))
+    assert {"--mem=0", "--exclusive"} <= set(request(tmp_path, {"job.exclusive": True}))
+    more = ["--mem-per-gpu=9G", "--gpus-per-node=", "--gres=gpu:2", '--comment="$(touch hit)"']
+    lines = request(tmp_path, {"job.directives": more})
+    assert [line for line in lines if line.startswith(("--mem", "--g", "--com"))] == [more[0], *more[2:]]
+    lines = request(
+        tmp_path, {"job.exclusive": True, "job.directives": ["-l filesystems=home", "-j eo"]}, "pbs"
+    )
+    assert lines[2:] == ["-l place=scatter:excl", "-V", "-l filesystems=home", "-j eo"]
+    assert request(tmp_path, {"job.directives": ["--attrs a=b"]}, "cobalt")[-1] == "--attrs a=b"
+    config = write_config(tmp_path, TINY_LLAMA | {"job.directives": ["--hold\ntouch hit"]})
+    assert "job.directives" in run("mplan", "sbatch", config, cwd=tmp_path, status=1).stderr
 
 
 def test_text_stays_text(tmp_path):
@@ -129,17 +174,121 @@ def test_containers_expand_variables_as_data_paths_do(tmp_path, runtime):
         "/a b/in $(touch hit):/a b/in $(touch hit)",
         "/a b:/data:ro",
     ]
-    binds = [word for mount in mounts for word in ("--bind", mount)]
     outside = {
         "pyxis": [
             f"--container-image={image}",
+            "--container-readonly",
             f"--container-mounts={','.join(mounts)}",
             f"--container-workdir={tmp_path}",
         ],
-        "apptainer": ["apptainer", "exec", "--nv", "--pwd", str(tmp_path), *binds, image],
+        "apptainer": ["apptainer", "exec", "--nv", "--pwd", str(tmp_path), "--bind", ",".join(mounts), image],
     }
     restore = 'export NCCL_DEBUG="$MRUN_SET_NCCL_DEBUG" && exec "$@"'
     assert words == [*outside[runtime], "sh", "-c", restore, "sh", "/opt/my mrun", plan, "--device", "cuda"]
+
+
+def mounts_of(words):
+    """Beyond the working folder and the plan."""
+    [option] = [word for word in words if word.startswith("--container-mounts=")]
+    return option.partition("=")[2].split(",")[2:]
+
+
+PYXIS = {"job.container_runtime": "pyxis", "job.container_image": "image.sqsh"}
+
+
+def test_a_container_gets_every_folder_that_the_run_uses(tmp_path):
+    work, far = tmp_path / "work", tmp_path / AWKWARD
+    for name in (
+        "data/a.bin",
+        "data/a.idx",
+        "linked/b.bin",
+        "linked/b.idx",
+        "hub/blobs/1",
+        "hub/model/config.json",
+    ):
+        (far / name).parent.mkdir(parents=True, exist_ok=True)
+        (far / name).touch()
+    (far / "hub/model/model.safetensors").symlink_to("../blobs/1")
+    (far / "logs").mkdir()
+    work.mkdir()
+    (work / "near").symlink_to(far / "linked")
+    settings = PYXIS | {
+        "job.container_mounts": ["/elsewhere:/given"],
+        "checkpoint.dir": "$FAR/runs/saves",
+        "checkpoint.init_from": "$FAR/hub/model",
+        "log.tensorboard_dir": "../events",
+        "data.cache_dir": "/given/order",
+        "data.paths": ["$FAR/data/a", "near/b.idx", "$THE_IMAGES/c"],
+    }
+    arguments = ["--metrics", far / "logs/metrics", f"--capture-dir={far}/rows", "--dump-tensors", "tensors"]
+    words, environment = srun_call(
+        work, settings, *arguments, FAR=far, SLURM_JOB_ID=5, MPLAN_CACHE=far / "cache"
+    )
+    names = ["hub/model", "hub/blobs", "data", "linked", "logs", "rows", "cache"]
+    folders = [far / "runs/saves", tmp_path / "events", *(far / name for name in names)]
+    assert mounts_of(words) == [*(f"{folder}:{folder}" for folder in folders), "/elsewhere:/given"]
+    assert all(folder.is_dir() for folder in [*folders, work / "tensors"])
+    assert environment["MPLAN_CACHE"] == str(far / "cache")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a,b", "a comma or a colon"), ("file/saves", "cannot be made")]
+)
+def test_a_job_that_would_save_inside_its_container_does_not_start(tmp_path, name, message):
+    (tmp_path / "file").touch()
+    plan = compile_plan(tmp_path / "work", TINY_LLAMA | PYXIS | {"checkpoint.dir": str(tmp_path / name)})
+    stand_in(plan.parent, "srun", "#!/bin/sh\n")
+    result = execute(plan.parent, run("mplan", "sbatch", plan).stdout, SLURM_JOB_ID=5)
+    assert result.returncode == 1
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("has_devices", "given", "expected"), [(True, "", "all"), (False, "", "none"), (True, "0,1", "0,1")]
+)
+def test_pyxis_is_told_of_infiniband_where_there_is_any(tmp_path, has_devices, given, expected):
+    stand_in(tmp_path, "ls", f"#!/bin/sh\nexit {0 if has_devices else 2}\n")
+    _, environment = srun_call(tmp_path, PYXIS, MELLANOX_VISIBLE_DEVICES=given)
+    assert environment["MELLANOX_VISIBLE_DEVICES"] == expected
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "pbs", "cobalt"])
+def test_each_job_draws_a_secret_that_only_its_ranks_see(tmp_path, scheduler):
+    plan = compile_plan(
+        tmp_path, TWO_BY_TWO | {"job.container_runtime": "apptainer", "job.container_image": "a.sif"}
+    )
+    script, variables = script_for(tmp_path, plan, "--scheduler", scheduler)
+    (tmp_path / "nodes").write_text("127.0.0.1\nlocalhost\n")
+    stand_in(tmp_path, "apptainer", '#!/bin/bash\necho "$@"\necho "$MRUN_SECRET" >>secrets\n')
+    stand_in(tmp_path, "ssh", '#!/bin/bash\necho "$@"\nexec env -i "PATH=$PATH" "${@:4}"\n')
+    stand_in(tmp_path, "scontrol", "#!/bin/sh\necho NodeAddr=127.0.0.1\n")
+    variables |= {"SLURM_PROCID": 0, "SLURMD_NODENAME": "n1", "SHELLOPTS": "xtrace", "MRUN_SECRET": "stale"}
+    drawn = set()
+    for _ in range(2):
+        result = execute(tmp_path, script, **variables)
+        assert result.returncode == 0, result.stderr
+        secret, *others = (tmp_path / "secrets").read_text().splitlines()
+        assert others == ([] if scheduler == "slurm" else [secret])
+        assert len(bytes.fromhex(secret)) == 32
+        assert secret not in result.stdout + result.stderr
+        drawn.add(secret)
+        (tmp_path / "secrets").unlink()
+    assert len(drawn) == 2
+
+
+@pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
+def test_a_run_whose_checkpoints_vanish_does_not_start_again_unasked(tmp_path, scheduler):
+    plan = compile_plan(tmp_path, TINY_LLAMA | {"checkpoint.dir": "saves"})
+    script, variables = script_for(tmp_path, plan, "--scheduler", scheduler)
+    assert execute(tmp_path, script, "--stop-after=1", SLURM_JOB_ID=5, **variables).returncode == 0
+    shutil.rmtree(tmp_path / "saves")
+    result = execute(tmp_path, script, SLURM_JOB_ID=6, **variables)
+    [mark] = tmp_path.glob(".mrun-resumes-*")
+    assert result.returncode == 1
+    assert f"to start again from step 0, remove {mark}" in result.stderr
+    mark.unlink()
+    assert execute(tmp_path, script, SLURM_JOB_ID=7, **variables).returncode == 0
+    assert not list(tmp_path.glob(".mrun-*"))
 
 
 def test_a_variable_beats_the_images_and_stays_off_the_command_line(tmp_path):

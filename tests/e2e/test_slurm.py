@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -55,6 +56,36 @@ def test_the_scripts_variables_reach_the_ranks_where_sbatch_exports_few(slurm, t
     job = slurm.submit(script, options=["--export=PATH,SLURM_CONF"])
     assert slurm.wait(job) == "COMPLETED", log_of(script, job)
     assert log_of(script, job).count("arrived 127.0.0.1\n") == 4
+
+
+# This Slurm is older than the one that orders tasks by its switches, but can be told to.
+BACKWARDS = ["--distribution=arbitrary", "--nodelist=n2,n2,n1,n1", "--ntasks=4"]
+
+
+def test_the_script_finds_rank_0_on_the_second_node(slurm, tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name, text in {
+        "srun": f'exec {shutil.which("srun")} {" ".join(BACKWARDS)} "$1" "${{@:3}}"',
+        "scontrol": f"{shutil.which('scontrol')} \"$@\" | sed 's/NodeAddr=[^ ]*/NodeAddr=address-of-'$3/",
+    }.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{text}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    wrapper = wrap_mrun(tmp_path, 'echo "$SLURM_PROCID $SLURMD_NODENAME $MASTER_ADDR"; exit')
+    script = write_script(tmp_path, TWO_BY_TWO, "--mrun", wrapper)
+    job = slurm.submit(script, options=[f"--export=SLURM_CONF,PATH={tmp_path}/bin:{os.environ['PATH']}"])
+    assert slurm.wait(job) == "COMPLETED", log_of(script, job)
+    assert sorted(re.findall(r"\d n\d .*", log_of(script, job))) == [
+        f"{task} address-of-n2" for task in ("0 n2", "1 n2", "2 n1", "3 n1")
+    ]
+
+
+def test_under_srun_alone_rank_0_is_on_the_node_where_the_ranks_meet(slurm, tmp_path):
+    wrapper = wrap_mrun(tmp_path, 'exec >"$SLURMD_NODENAME-$SLURM_PROCID"')
+    result = slurm.run(
+        "srun", *BACKWARDS, wrapper, compile_plan(tmp_path, TWO_BY_TWO), "--device=cpu", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert "step 3/3" in (tmp_path / "n1-2").read_text()
 
 
 def test_srun_alone_is_enough(slurm, tmp_path):
@@ -170,11 +201,26 @@ def test_a_job_stops_before_its_time_limit_and_requeues(slurm, tmp_path):
 
 
 def test_a_cancelled_job_stays_cancelled(slurm, tmp_path):
-    _, job = start_training(slurm, tmp_path, SAVING | {"train.steps": 10**6, "checkpoint.interval": 2})
+    script, job = start_training(slurm, tmp_path, SAVING | {"train.steps": 10**6, "checkpoint.interval": 2})
     wait_until(lambda: published(tmp_path / "saves"))
     slurm.run("scancel", job)
     assert slurm.wait(job) == "CANCELLED"
     assert restarts(slurm, job) == 0
+    # Whoever cancelled it may clear its folder, and start again.
+    shutil.rmtree(tmp_path / "saves")
+    assert slurm.wait(slurm.submit(script, "--stop-after=1")) == "COMPLETED"
+
+
+def test_a_job_that_slurm_requeues_does_not_start_again_without_its_checkpoints(slurm, tmp_path):
+    settings = SAVING | {"train.steps": 10**6, "checkpoint.interval": 2}
+    script, job = start_training(
+        slurm, tmp_path, settings, "((${SLURM_RESTART_COUNT:-0} == 0)) || rm -rf saves"
+    )
+    wait_until(lambda: list(tmp_path.glob(".mrun-saved-*")))
+    slurm.run("scontrol", "requeue", job)
+    assert slurm.wait(job) == "FAILED"
+    assert restarts(slurm, job) == 1
+    assert "saves holds no checkpoint, but an earlier job of this run saved one there" in log_of(script, job)
 
 
 def test_a_job_that_has_saved_is_requeued_after_a_rank_dies(slurm, tmp_path):

@@ -178,6 +178,10 @@ void AddRun(std::vector<Case>& cases) {
        {"account", "lab"},
        {"time_limit", "90"},
        {"cpus_per_task", "4"},
+       {"memory_gib", "64"},
+       {"qos", "long"},
+       {"exclusive", "true"},
+       {"directives", "--constraint=h100"},
        {"environment", "A=b"}});
   Add(cases, "job.container_runtime=pyxis job.container_image=a.sqsh", "job",
       {{"container_runtime", "apptainer"}, {"container_image", "b.sqsh"}, {"container_mounts", "/data"}});
