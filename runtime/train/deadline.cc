@@ -1,17 +1,17 @@
 #include "runtime/train/deadline.h"
 
+#include <algorithm>
 #include <charconv>
 #include <chrono>
 #include <cstdlib>
 
 #include "schema/error.h"
-#include "schema/segments.h"
 
 namespace mplan {
 namespace {
 
-// A modest shared file system, assumed until a save has been timed.
-constexpr double kAssumedBytesPerSecond = 1e9;
+// Of the job's time. The first save then has nearly all of it to end in, however slow the disks are.
+constexpr double kShareBeforeFirstSave = 0.1;
 // The step that is running, the one enqueued behind it, and one before the next look at the clock.
 constexpr int kStepsToStop = 3;
 // The last save may have to wait for the one before.
@@ -34,18 +34,28 @@ std::optional<double> ReadEnd() {
 
 }  // namespace
 
-Deadline::Deadline(const pb::Plan& plan)
-    : end_(plan.checkpointing().dir().empty() ? std::nullopt : ReadEnd()),
-      margin_seconds_(plan.checkpointing().margin_seconds()),
-      save_seconds_(static_cast<double>(CheckpointBytes(plan)) / kAssumedBytesPerSecond) {}
-
-void Deadline::NoteSave(double seconds) {
-  if (seconds > 0) save_seconds_ = seconds;
+double UnixTime() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-bool Deadline::IsNear() const {
-  const double now =
-      std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+Deadline::Deadline(const pb::Plan& plan)
+    : end_(plan.checkpointing().dir().empty() ? std::nullopt : ReadEnd()),
+      margin_seconds_(plan.checkpointing().margin_seconds()) {}
+
+double Deadline::SecondsToFirstSave(double now) const {
+  if (!end_ || has_timed_save_) return 0;
+  return std::max(0.0, kShareBeforeFirstSave * (*end_ - margin_seconds_ - now));
+}
+
+void Deadline::NoteSave(double seconds) {
+  if (seconds <= 0) return;
+  save_seconds_ = seconds;
+  has_timed_save_ = true;
+}
+
+void Deadline::NoteWriting(double now) { save_seconds_ = std::max(save_seconds_, now - save_begun_); }
+
+bool Deadline::IsNear(double now) const {
   const double needed = kStepsToStop * step_seconds_ + kSavesToStop * save_seconds_;
   return end_ && now + needed + margin_seconds_ >= *end_;
 }

@@ -1,6 +1,7 @@
 #include "runtime/train/save_timer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace mplan {
@@ -8,13 +9,22 @@ namespace {
 
 constexpr double kLongestBetweenLooks = 60;
 
+double OrForever(double seconds) { return seconds > 0 ? seconds : HUGE_VAL; }
+
 }  // namespace
 
-SaveTimer::SaveTimer(const Resources& run, int64_t step)
-    : run_(run), seconds_(run.rank.plan().checkpointing().minutes() * 60), next_look_(step + 1) {}
+SaveTimer::SaveTimer(const Resources& run, int64_t step, double first_seconds)
+    : run_(run),
+      usual_seconds_(OrForever(run.rank.plan().checkpointing().minutes() * 60)),
+      wait_seconds_(std::min(usual_seconds_, OrForever(first_seconds))),
+      ever_meets_(
+          !run.agreement
+               .FirstWord(Topic::kStart, run.rank.index() == 0 && std::isfinite(wait_seconds_) ? "yes" : "")
+               .empty()),
+      next_look_(step + 1) {}
 
 bool SaveTimer::IsDue(int64_t step, bool is_writing) {
-  if (seconds_ == 0 || step < next_look_) return false;
+  if (!ever_meets_ || step < next_look_) return false;
   run_.progress.Enter({.activity = "agreeing whether it is time to save", .awaits_others = true});
   const int64_t steps = std::stoll(run_.agreement.FirstWord(
       Topic::kStart, run_.rank.index() == 0 ? std::to_string(StepsToNextLook(is_writing)) : ""));
@@ -30,7 +40,7 @@ int64_t SaveTimer::StepsToNextLook(bool is_writing) {
   const double step_seconds =
       Seconds(now - std::exchange(looked_at_, now)).count() / static_cast<double>(stride_);
   // The step that was just enqueued has yet to run.
-  const double left = seconds_ - Seconds(now - saved_at_).count() - step_seconds;
+  const double left = wait_seconds_ - Seconds(now - saved_at_).count() - step_seconds;
   if (left < step_seconds) return is_writing ? 1 : 0;
   // The host runs ahead of the device at first, so the first steps seem short.
   const double steps = std::min(left / 2, kLongestBetweenLooks) / step_seconds;

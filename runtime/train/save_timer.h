@@ -11,11 +11,13 @@ namespace mplan {
 // clock counts. The ranks meet to hear it every minute or so, and more often as the time runs out.
 class SaveTimer {
  public:
-  SaveTimer(const Resources& run, int64_t step);
+  // `first_seconds`, if above 0, is a shorter wait that holds until a save has been timed. Rank 0's counts.
+  SaveTimer(const Resources& run, int64_t step, double first_seconds);
 
   // All ranks ask after they have enqueued each step. No save is due while the last is being written.
   bool IsDue(int64_t step, bool is_writing);
   void NoteSave() { saved_at_ = Clock::now(); }
+  void NoteTimedSave() { wait_seconds_ = usual_seconds_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -23,7 +25,9 @@ class SaveTimer {
   int64_t StepsToNextLook(bool is_writing);
 
   const Resources& run_;
-  const double seconds_;
+  const double usual_seconds_;  // Infinite without `checkpoint.minutes`.
+  double wait_seconds_;
+  const bool ever_meets_;
   Clock::time_point saved_at_ = Clock::now();
   Clock::time_point looked_at_ = saved_at_;
   int64_t stride_ = 1;

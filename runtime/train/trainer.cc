@@ -84,7 +84,7 @@ class Trainer {
     RestoreFp8Levels(run_, start.fp8_levels);
     if (saver_ && start.step < course_->last_step()) {
       saver_->Expect(start.step, course_->last_step());
-      timer_.emplace(run_, start.step);
+      timer_.emplace(run_, start.step, deadline_.SecondsToFirstSave(UnixTime()));
     }
     stepper_.StartAt(start, course_->rate(), datasets_.train.get());
     started_at_ = std::chrono::steady_clock::now();
@@ -118,7 +118,8 @@ class Trainer {
     if (run_.rank.index() == 0 && trial_seconds > 0 &&
         Seconds(std::chrono::steady_clock::now() - started_at_).count() >= trial_seconds)
       run_.agreement.ProposeStop(std::string(kTrialIsOver));
-    if (run_.rank.index() == 0 && deadline_.IsNear()) run_.agreement.ProposeStop("its job is about to end");
+    if (run_.rank.index() == 0 && deadline_.IsNear(UnixTime()))
+      run_.agreement.ProposeStop("its job is about to end");
     objection_ = run_.agreement.Objection(++pieces_);
     return !objection_;
   }
@@ -154,6 +155,8 @@ class Trainer {
     if (!saver_) return;
     saver_->Poll();
     deadline_.NoteSave(saver_->write_seconds());
+    if (saver_->is_writing()) deadline_.NoteWriting(UnixTime());
+    if (deadline_.has_timed_save()) timer_->NoteTimedSave();
   }
 
   void Evaluate(BatchFeed& feed, const std::string& split) {
@@ -187,6 +190,7 @@ class Trainer {
                   .origin = beginning_.origin,
                   .tokenizer = beginning_.tokenizer});
     timer_->NoteSave();
+    deadline_.NoteSaveBegun(UnixTime());
     stepper_.RestartClock();
   }
 

@@ -216,6 +216,17 @@ def test_a_signal_to_any_rank_saves_and_stops_all(tmp_path, job, ranks, target, 
     assert published(tmp_path / "saves") == [len(job.losses())]
 
 
+def test_a_job_with_an_end_times_a_save_early_and_trains_on(tmp_path, job):
+    settings = SAVING | {"train.steps": 10**6, "checkpoint.interval": 10**6, "checkpoint.minutes": 0}
+    plan = compile_plan(tmp_path, settings | {"checkpoint.margin_seconds": 0})
+    process = job.start(plan, "--local", MRUN_END_TIME=int(time.time()) + 120)
+    [first] = wait_until(lambda: (tmp_path / "saves").exists() and published(tmp_path / "saves"))
+    job.await_step()
+    process.send_signal(signal.SIGUSR1)
+    assert "because it received SIGUSR1" in process.communicate(timeout=120)[0]
+    assert sorted(published(tmp_path / "saves")) == [first, len(job.losses())]
+
+
 def test_each_job_gets_on_however_near_its_end(tmp_path, job):
     settings = SAVING | {"train.steps": 3, "train.eval_steps": 1, "train.eval_interval": 2}
     plan = compile_plan(tmp_path, settings)
