@@ -32,6 +32,8 @@ constexpr Option kOptions[] = {
     {kSlurm, "-p --partition", Resource::kPartition},
     {kSlurm, "-A --account", Resource::kAccount},
     {kSlurm, "-t --time", Resource::kTime},
+    {"SBATCH", "-q --qos", Resource::kQos},
+    {"SBATCH", "--mem", Resource::kMemory},
     {kSlurm, "-J --job-name", Resource::kName},
     {kSlurm, "--container-image", Resource::kImage},
     {kSlurm, "--container-mounts", Resource::kMounts},
@@ -47,6 +49,13 @@ constexpr Option kOptions[] = {
     {kMpi, "-N -ppn --ppn -npernode --npernode --map-by", Resource::kTasksPerNode},
     {kApptainer, "-B --bind", Resource::kMounts},
 };
+
+// These say where and for whom a job runs. The rest shape its tasks, its logs or its end, as our script does
+// itself.
+constexpr std::string_view kOtherOptions[] = {
+    "--constraint -C", "--prefer",    "--reservation", "--nodelist -w", "--exclude -x",  "--switches",
+    "--segment",       "--network",   "--clusters -M", "--licenses -L", "--mem-per-cpu", "--mem-per-gpu",
+    "--tmp",           "--mail-type", "--mail-user",   "--comment",     "--wckey"};
 
 bool IsCount(std::string_view text) {
   return !text.empty() && text.size() < 8 && std::ranges::all_of(text, IsDigit);
@@ -94,6 +103,16 @@ size_t ReadOption(const std::string& tool, const Texts& words, size_t at, Place 
     if (!value && at + 1 == words.size()) break;
     Choose(options, option.resource, CountIn(name, option.resource, value ? *value : words[at + 1]), place);
     if (option.resource == Resource::kImage) options.container_runtime = "pyxis";
+    return value ? 1 : 2;
+  }
+  if (tool != "SBATCH") return 0;
+  if (name == "--exclusive") {
+    options.others[name] = {value.value_or(""), place};
+    return 1;
+  }
+  for (const std::string_view spellings : kOtherOptions) {
+    if (!IsAmong(name, spellings) || (!value && at + 1 == words.size())) continue;
+    options.others[Words(spellings).front()] = {value ? *value : words[at + 1], place};
     return value ? 1 : 2;
   }
   return 0;
@@ -202,6 +221,7 @@ JobOptions ReadRequest(const Session& session, const JobRequest& request) {
     JobOptions overrides;
     ReadDirective(request.command_line->words, request.command_line->place, overrides);
     for (const auto& [resource, choice] : overrides.choices) options.choices[resource] = choice;
+    for (const auto& [name, choice] : overrides.others) options.others[name] = choice;
     options.schedulers.merge(overrides.schedulers);
     if (!overrides.container_runtime.empty()) options.container_runtime = overrides.container_runtime;
   }

@@ -23,6 +23,8 @@ enum class Resource : uint8_t {
   kPartition,
   kAccount,
   kTime,
+  kQos,
+  kMemory,
   kName,
   kImage,
   kMounts,
@@ -35,7 +37,8 @@ struct JobOptions {
   };
 
   std::map<Resource, Choice> choices;
-  std::set<std::string> schedulers;  // "SBATCH", "PBS" or "COBALT"
+  std::map<std::string, Choice> others;  // sbatch's options that stand for no resource, by their long names.
+  std::set<std::string> schedulers;      // "SBATCH", "PBS" or "COBALT"
   bool has_rank_launcher = false;
   std::string container_runtime;
   std::map<std::string, std::string> environment;  // Exported, or as in `mpirun -x NAME=VALUE`.

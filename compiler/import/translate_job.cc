@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "compiler/config/text.h"
@@ -178,6 +179,50 @@ void TranslateEnvironment(const Translation& run) {
   if (!assignments.empty()) run.draft.Set("job.environment", assignments, run.Because(""));
 }
 
+void WarnOfNoPlainValue(const Translation& run, Place place, std::string_view name) {
+  run.session.report.Warn(place, "left-out",
+                          fmt::format("`{}` is left out, as the script gives no plain value", name));
+}
+
+// Slurm's sizes are in MiB, unless they end in K, M, G or T, which a B may follow.
+std::optional<double> GibIn(std::string_view size) {
+  const size_t digits = std::min(size.find_first_not_of("0123456789"), size.size());
+  const std::string unit = digits < size.size() ? Folded(size.substr(digits)) : "m";
+  if (digits == 0 || digits > 12 || !IsAmong(unit, "k m g t kb mb gb tb")) return std::nullopt;
+  return ParseNumber(size.substr(0, digits)).value_or(0) *
+         std::pow(1024.0, static_cast<int>(std::string_view("kmgt").find(unit.front())) - 2);
+}
+
+void TranslateOtherOptions(const Translation& run) {
+  std::vector<std::string> directives;
+  Place place;
+  for (const auto& [name, choice] : run.job.others) {
+    const std::string& value = choice.value;
+    if (name == "--exclusive" && value.empty()) {
+      run.draft.Set("job.exclusive", true, {choice.place});
+    } else if (value.empty() || HasUnknown(value) || value.find_first_of("<$\"\\") != std::string::npos ||
+               std::ranges::any_of(value, IsControl)) {
+      WarnOfNoPlainValue(run, choice.place, name);
+    } else {
+      const std::string_view quote = value.find_first_of(" '#") == std::string::npos ? "" : "\"";
+      directives.push_back(fmt::format("{0}={1}{2}{1}", name, quote, value));
+      place = choice.place;
+    }
+  }
+  if (const JobOptions::Choice* memory = run.job.Find(Resource::kMemory)) {
+    const std::optional<double> gib = GibIn(memory->value);
+    if (!gib) {
+      WarnOfNoPlainValue(run, memory->place, "--mem");
+    } else if (*gib > 0) {
+      run.draft.Set("job.memory_gib", *gib, {memory->place});
+    } else if (!run.draft.Is("job.exclusive", true)) {
+      directives.emplace_back("--mem=0");
+      place = memory->place;
+    }
+  }
+  if (!directives.empty()) run.draft.Set("job.directives", directives, {place});
+}
+
 }  // namespace
 
 void TranslateCluster(const Translation& run) {
@@ -214,7 +259,7 @@ void TranslateJob(const Translation& run) {
   WarnOfIdleGpus(run);
   for (const auto& [resource, key] :
        {std::pair(Resource::kPartition, "job.partition"), std::pair(Resource::kAccount, "job.account"),
-        std::pair(Resource::kTime, "job.time_limit")}) {
+        std::pair(Resource::kQos, "job.qos"), std::pair(Resource::kTime, "job.time_limit")}) {
     const JobOptions::Choice* choice = run.job.Find(resource);
     if (choice == nullptr) continue;
     const bool is_usable =
@@ -224,8 +269,7 @@ void TranslateJob(const Translation& run) {
     if (is_usable) {
       run.draft.Set(key, choice->value, {choice->place});
     } else if (!run.draft.Has(key)) {
-      run.session.report.Warn(choice->place, "left-out",
-                              fmt::format("`{}` is left out, as the script gives no plain value", key));
+      WarnOfNoPlainValue(run, choice->place, key);
     }
   }
   if (const int64_t cpus = Count(run, Resource::kCpusPerTask); cpus > 0) {
@@ -235,6 +279,7 @@ void TranslateJob(const Translation& run) {
         "job.cpus_per_task", std::max<int64_t>(cpus / ranks, 1),
         {run.job.Find(Resource::kCpusPerTask)->place, "", ranks > 1 ? "A task is one GPU's rank here" : ""});
   }
+  TranslateOtherOptions(run);
   TranslateContainer(run);
   TranslateEnvironment(run);
 }

@@ -162,6 +162,12 @@ void TranslateDocuments(const Translation& run) {
              "Megatron-LM's rotary positions ignore `--reset-position-ids`",
              {fmt::format("if you meant it, set `{}`", positions)});
   }
+  if (resets_attention && !draft.IsOverridden("data.documents.reset_attention")) {
+    run.Warn("reset-attention-mask", "stricter-mask",
+             "here `--reset-attention-mask` keeps attention within each document, but Megatron-LM's default "
+             "attention kernels ignore that mask, so the original run may have read across documents",
+             {"to train as those kernels do, import with `--drop reset-attention-mask`"});
+  }
   if (run.flags.Has("eod-mask-loss") && draft.Is("data.documents.mask_end_loss", true) &&
       !run.flags.Has("calculate-per-token-loss")) {
     run.session.report.Note(

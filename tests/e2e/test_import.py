@@ -232,6 +232,14 @@ def test_what_differs_from_the_flags_is_warned_of(flags, cure, message, tmp_path
     assert message not in import_text(tmp_path, f"{LAUNCH} {flags} {cure}").stderr
 
 
+def test_a_mask_that_megatrons_kernels_ignore_is_warned_of(tmp_path):
+    script = f"{LAUNCH} --reset-attention-mask"
+    assert "`--drop reset-attention-mask`" in import_text(tmp_path, script).stderr
+    report, messages = imported(tmp_path, script, "--drop", "reset-attention-mask")
+    assert "[stricter-mask]" not in messages
+    assert_holds(report["config"], {"data.documents.reset_attention": False})
+
+
 def test_an_early_exit_and_the_null_tokenizers_last_token_are_warned_of(tmp_path):
     messages = import_text(tmp_path, f"{LAUNCH} --exit-interval 5 --data-path text", REAL_DATA).stderr
     assert "mrun --stop-after" in messages

@@ -17,7 +17,19 @@ JOBS = {
         "job.account": "lab",
         "job.time_limit": "1-00:00:00",
         "job.cpus_per_task": 8,
+        "job.directives": ["--constraint=a&b"],
     },
+    "#SBATCH -N1 --mem=512000 -q long --exclusive -x n[1-2] --comment 'a b' -o log\nsrun --mem=1G python": {
+        "job.memory_gib": 500,
+        "job.qos": "long",
+        "job.exclusive": True,
+        "job.directives": ['--comment="a b"', "--exclude=n[1-2]"],
+    },
+    "#SBATCH -N1 --mem 0 --exclusive=user\nsrun --exclusive python": {
+        "job.exclusive": False,
+        "job.directives": ["--exclusive=user", "--mem=0"],
+    },
+    "#SBATCH -N1 --mem=1TB --qos=debug\nsrun python": {"job.memory_gib": 1024, "job.qos": "debug"},
     "#SBATCH --nodes=2\n#SBATCH --ntasks-per-node=1\n#SBATCH --gpus-per-node=mi250:8\n"
     "srun python -m torch.distributed.run --nnodes=2 --nproc_per_node=2": {
         "cluster.nodes": 2,
