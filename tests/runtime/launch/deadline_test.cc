@@ -47,21 +47,21 @@ Times Simulate(double step_seconds, double save_seconds) {
   return times;
 }
 
-// Llama 2 70B saves 828 GB.
+// The preset of Llama 2 70B has steps of 110 s, and saves 828 GB: here at 5 GB/s.
 TEST(Deadline, ALargeModelTrainsForMostOfAShortJob) {
-  const Times times = Simulate(/*step_seconds=*/60, /*save_seconds=*/828.0 / 5);
-  EXPECT_EQ(times.stops, 1260);
+  const Times times = Simulate(/*step_seconds=*/110, /*save_seconds=*/828.0 / 5);
+  EXPECT_EQ(times.stops, 1160);
   EXPECT_LT(times.last_save_ends, kEnd - 60);
 }
 
 TEST(Deadline, OnASlowDiskBothSavesStillEndInTime) {
-  const Times times = Simulate(/*step_seconds=*/60, /*save_seconds=*/600);
+  const Times times = Simulate(/*step_seconds=*/110, /*save_seconds=*/600);
   EXPECT_EQ(times.stops, 720);
-  EXPECT_EQ(times.last_save_ends, 1440);
+  EXPECT_EQ(times.last_save_ends, 1480);
 }
 
 TEST(Deadline, ASaveThatTakesMostOfTheJobBeginsInTime) {
-  EXPECT_EQ(Simulate(/*step_seconds=*/60, /*save_seconds=*/1400).first_save_ends, 1640);
+  EXPECT_EQ(Simulate(/*step_seconds=*/110, /*save_seconds=*/1400).first_save_ends, 1680);
 }
 
 TEST(Deadline, AResumedRunKnowsItsSave) {
