@@ -38,7 +38,17 @@ endfunction()
 nvidia_library(cublasLt cublas cublasLt.h ${CUDAToolkit_VERSION_MAJOR})
 nvidia_library(nvrtc cuda_nvrtc nvrtc.h ${CUDAToolkit_VERSION_MAJOR})
 nvidia_library(cudnn cudnn cudnn.h 9)
-nvidia_library(nccl nccl nccl.h 2)
+
+# Not the older one beside LibTorch. A program's own needs are loaded first, so LibTorch gets this one too.
+set(MPLAN_NCCL_DIR "" CACHE PATH "The folder that holds the include/ and lib/ of NCCL 2.32 or later")
+if(NOT EXISTS "${MPLAN_NCCL_DIR}/lib/libnccl.so.2")
+  message(FATAL_ERROR "NCCL was not found. Run scripts/build, or set MPLAN_NCCL_DIR.")
+endif()
+add_library(Nvidia::nccl INTERFACE IMPORTED GLOBAL)
+# As -I, it comes before a toolkit that has an nccl.h of its own.
+set_target_properties(Nvidia::nccl PROPERTIES INTERFACE_COMPILE_OPTIONS "-I${MPLAN_NCCL_DIR}/include")
+target_link_libraries(Nvidia::nccl INTERFACE "${MPLAN_NCCL_DIR}/lib/libnccl.so.2" CUDA::cudart)
+mplan_install_wheel_licenses("${MPLAN_NCCL_DIR}/../..")
 
 find_path(MPLAN_cudnn_frontend_INCLUDE cudnn_frontend.h HINTS "${site_packages}/include" REQUIRED)
 add_library(Nvidia::cudnn_frontend INTERFACE IMPORTED GLOBAL)

@@ -18,9 +18,13 @@ function(mplan_install_program name)
     COMPONENT ${name})
 endfunction()
 
-# Of LibTorch and NVIDIA's libraries.
+# mplan_install_wheel_licenses(SITE_PACKAGES [EXCEPT REGEX]): of LibTorch and NVIDIA's libraries.
 function(mplan_install_wheel_licenses site_packages)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXCEPT" "")
   file(GLOB wheels "${site_packages}/torch-*.dist-info" "${site_packages}/nvidia_*.dist-info")
+  if(arg_EXCEPT)
+    list(FILTER wheels EXCLUDE REGEX "${arg_EXCEPT}")
+  endif()
   foreach(wheel IN LISTS wheels)
     cmake_path(GET wheel STEM LAST_ONLY name)
     file(GLOB_RECURSE texts "${wheel}/LICENSE*" "${wheel}/License*" "${wheel}/NOTICE*")

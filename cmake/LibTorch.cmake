@@ -5,7 +5,11 @@ if(NOT EXISTS "${MPLAN_TORCH_DIR}/lib/libtorch_cpu.so")
                       "or build mplan alone with -DMPLAN_RUNTIME=OFF.")
 endif()
 
-mplan_install_wheel_licenses("${MPLAN_TORCH_DIR}/..")
+# A build with CUDA brings its own NCCL.
+if(MPLAN_CUDA)
+  set(replaced EXCEPT "/nvidia_nccl_[^/]*$")
+endif()
+mplan_install_wheel_licenses("${MPLAN_TORCH_DIR}/.." ${replaced})
 
 # LibTorch ships its own Protobuf and fmt headers, which would hide the system's. Another LibTorch gets another
 # folder, since its headers may be older than the objects that must be built again.

@@ -91,6 +91,17 @@ install_cuda12_wheels() {
     unpack_cuda12_wheels
 }
 
+# unpack_nccl NAME
+unpack_nccl() {
+  rm -rf "${cache:?}/$1"
+  pip_install "$1" --no-deps --target "$cache/$1"
+}
+
+# install_nccl NAME: into that folder of the cache, since PyTorch pins an older one in the venv.
+install_nccl() {
+  run_once "$cache/$1/installed" "$(<"$requirements/$1.txt")" unpack_nccl "$1"
+}
+
 # CMake answers a new compiler by dropping its cache, and with it the options that it was given.
 forget_other_cuda_compiler() {
   local earlier
@@ -124,6 +135,8 @@ use_cuda() {
       ;;
     *) die "MPLAN_CUDA_MAJOR is '$major'; set it to 12 or 13" ;;
   esac
+  install_nccl "nccl-cu$major"
+  cmake_options+=("-DMPLAN_NCCL_DIR=$cache/nccl-cu$major/nvidia/nccl")
   forget_other_cuda_compiler "$nvcc"
   warn_of_old_driver "$major"
   say "building for CUDA $major with $nvcc"

@@ -27,6 +27,7 @@ def choose_cuda(folder, capabilities, driver, nvcc="", major="", check=True, arc
         site_packages() {{ echo venv; }}
         install_cuda12_wheels() {{ :; }}
         install_python() {{ :; }}
+        install_nccl() {{ :; }}
         install_cuda_toolkit() {{ :; }}
         cmake_options=()
         choose_cuda
@@ -81,6 +82,13 @@ def test_a_cuda_that_cannot_be_had_is_refused(tmp_path, nvcc, major, message):
 def test_the_architectures_can_be_chosen(tmp_path):
     result = choose_cuda(tmp_path, "9.0", "580.65.06", architectures="80;89")
     assert "-DCMAKE_CUDA_ARCHITECTURES=80;89" in result.stdout.splitlines()
+
+
+@pytest.mark.parametrize("major", ["12", "13"])
+def test_each_cuda_gets_its_own_nccl(tmp_path, major):
+    options = choose_cuda(tmp_path, "9.0", "580.65.06", "12.9", major).stdout.splitlines()
+    assert f"-DMPLAN_NCCL_DIR={tmp_path}/.cache/mplan/nccl-cu{major}/nvidia/nccl" in options
+    assert f"nvidia-nccl-cu{major}==2.32." in (ROOT / f"scripts/requirements/nccl-cu{major}.txt").read_text()
 
 
 def test_a_package_that_apt_lacks_does_not_stop_the_others(tmp_path):
