@@ -4,6 +4,7 @@
 #include <array>
 
 #include "compiler/cost/memory.h"
+#include "compiler/cost/network.h"
 #include "compiler/ir/print.h"
 #include "compiler/model/decoder.h"
 #include "compiler/passes/passes.h"
@@ -55,9 +56,11 @@ Module RunPasses(const Config& config, RecomputePolicy recompute,
   return module;
 }
 
-// The least that fits, or everything if nothing does.
+// The least that fits with the margin, or everything if nothing does.
 RecomputePolicy LeastRecomputation(const Config& config) {
-  const auto fits = [&config](RecomputePolicy policy) { return Fits(RunPasses(config, policy).plan); };
+  const auto fits = [&config](RecomputePolicy policy) {
+    return FitsWithMargin(RunPasses(config, policy).plan);
+  };
   if (fits({})) return {};
   int64_t too_few = -1;
   const int64_t longest_stage = std::ranges::max(StageLayers(config.spec));
@@ -88,6 +91,7 @@ std::string Describe(RecomputePolicy policy, const ModelSpec& model) {
 pb::Plan Compile(const Config& config) {
   Module module = RunPasses(config, PolicyOf(config));
   module.plan.mutable_training()->set_recomputation(Describe(module.recompute, config.spec.model));
+  ExpectBandwidths(module.plan, HardwareOf(config.spec.cluster));
   return std::move(module.plan);
 }
 

@@ -90,7 +90,7 @@ void AddFirstThatFits(const ConfigSource& source, const Spec& spec, const Ladder
     // With `experts_per_rank`, another layout may be another model.
     if (!config || config->spec.model.moe.experts != spec.model.moe.experts) continue;
     const pb::Plan plan = Compile(*config);
-    if (!Fits(plan)) continue;
+    if (!FitsWithMargin(plan)) continue;
     hints.push_back(
         fmt::format("`--set {}` fits, in {}", fmt::join(change, " --set "), FormatBytes(NeededBytes(plan))));
     return;

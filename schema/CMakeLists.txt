@@ -15,9 +15,9 @@ target_link_libraries(mplan_proto PUBLIC protobuf::libprotobuf)
 mplan_library(mplan_shell_quote SOURCES shell_quote.cc PRIVATE fmt::fmt)
 
 mplan_library(mplan_schema
-  SOURCES bounds.cc fp8_bounds.cc hooks.cc host_memory.cc json_nesting.cc measurement.cc operands.cc output_file.cc
-          plan_file.cc plan_upgrade.cc products.cc rank.cc schedule.cc secrets.cc segments.cc shape_bounds.cc tap_bounds.cc tensor.cc
-          token_share.cc total_bounds.cc units.cc work.cc
+  SOURCES bounds.cc fp8_bounds.cc hooks.cc host_memory.cc json_nesting.cc measurement.cc nccl_memory.cc operands.cc
+          output_file.cc plan_file.cc plan_upgrade.cc products.cc rank.cc schedule.cc secrets.cc segments.cc
+          shape_bounds.cc tap_bounds.cc tensor.cc token_share.cc total_bounds.cc traffic.cc units.cc work.cc
   PUBLIC mplan_proto mplan_shell_quote fmt::fmt
   PRIVATE nlohmann_json::nlohmann_json)
 mplan_precompile(mplan_schema)

@@ -32,17 +32,6 @@ VariantFilter::VariantFilter(const pb::Block& block) {
   }
 }
 
-std::set<pb::Axis> CommunicationAxes(const pb::Program& program) {
-  std::set<pb::Axis> axes;
-  for (const pb::Block& block : program.blocks()) {
-    for (const pb::Op& op : block.ops()) {
-      if (op.has_collective()) axes.insert(op.collective().axis());
-      if (op.has_transfer()) axes.insert(pb::PIPELINE);
-    }
-  }
-  return axes;
-}
-
 bool Serves(const pb::Schedule& schedule, int micro_batches) {
   const int64_t extra = micro_batches - int64_t{schedule.base_micro_batches()};
   const int64_t stride = schedule.body_micro_batches();

@@ -51,9 +51,6 @@ inline bool IsTransfer(const pb::Block& block) {
   return block.ops_size() == 1 && block.ops(0).has_transfer();
 }
 
-// The axes on which a program needs a communicator.
-std::set<pb::Axis> CommunicationAxes(const pb::Program& program);
-
 struct Call {
   int block = 0;
   int micro_batch = 0;

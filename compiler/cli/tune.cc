@@ -166,7 +166,7 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
       throw Error("no layout splits the model and a global batch of {} over {} GPUs",
                   spec->train.global_batch, FormatCount(spec->cluster.Gpus()));
     }
-    throw Error("none of {} layouts fits; --fewest-nodes finds how many nodes one needs",
+    throw Error("none of {} layouts fits with 1 GiB to spare; --fewest-nodes finds how many nodes one needs",
                 FormatCount(result.layouts));
   }
   if (!config) NoteRefusedLayout(diagnostics);

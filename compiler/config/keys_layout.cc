@@ -165,6 +165,9 @@ void KeyTable::DeclareCommunication() {
       .Default(600.0)
       .Positive(1e6)
       .KnownAs("distributed_timeout_minutes timeout_minutes timeout");
+  Add("parallel.net", parallel.net,
+      "NCCL's network module for all groups, such as `IB`. `Socket` allows TCP on nodes with RDMA cards.")
+      .IfUnset("NCCL's");
   DeclareNccl("tp", AboveOne("parallel.tensor", parallel.tensor));
   DeclareNccl("cp", AboveOne("parallel.context", parallel.context));
   DeclareNccl("dp", Replicated(spec_));
@@ -188,7 +191,7 @@ void KeyTable::DeclareNccl(const std::string& kind, const Condition& exists) {
       .Between(1, 8)
       .Needs(exists);
   Add(table + ".net", nccl.net, "The network module, such as `IB` or `Socket`.")
-      .IfUnset("NCCL's")
+      .IfUnset("`parallel.net`")
       .Needs(exists)
       .KnownAs("net_name");
 }

@@ -111,7 +111,7 @@ class Chain {
 
 bool DescribesSite(const std::string& key) {
   return (key.starts_with("cluster.") && key != "cluster.profile") || key.starts_with("job.") ||
-         key.starts_with("parallel.nccl.");
+         key == "parallel.net" || key.starts_with("parallel.nccl.");
 }
 
 std::optional<Layer> ReadProfile(const KeyTable& table, const Source& source, Diagnostics& diagnostics) {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "schema/nccl_memory.h"
 #include "schema/rank.h"
-#include "schema/schedule.h"
 #include "schema/tensor.h"
 #include "schema/units.h"
 
@@ -14,8 +14,6 @@ namespace {
 
 // The CUDA context, the libraries' kernels and handles, and the instantiated graphs.
 constexpr int64_t kContextBytes = 3 * kGiB / 2;
-// NCCL's buffers for one communicator, with its default channels.
-constexpr int64_t kCommunicatorBytes = kGiB / 2;
 // The reference attention holds about this many fp32 matrices of scores, with its allocator's slack.
 constexpr int64_t kScoreMatrices = 7;
 
@@ -68,11 +66,9 @@ std::string Describe(const ArenaUse& use) {
 }
 
 int64_t ReserveBytes(const pb::Plan& plan) {
-  int64_t communicators = 0;
   int64_t attention = 0;
   int64_t experts = 0;
   for (const pb::Program& program : plan.programs()) {
-    communicators = std::max(communicators, std::ssize(CommunicationAxes(program)));
     for (const pb::Block& block : program.blocks()) {
       for (const pb::Op& op : block.ops()) {
         attention = std::max(attention, SlowAttentionBytes(plan, op, program));
@@ -80,7 +76,7 @@ int64_t ReserveBytes(const pb::Plan& plan) {
       }
     }
   }
-  return kContextBytes + communicators * kCommunicatorBytes + attention + experts;
+  return kContextBytes + NcclBytes(plan) + attention + experts;
 }
 
 int64_t NeededBytes(const pb::Plan& plan) {
@@ -88,5 +84,9 @@ int64_t NeededBytes(const pb::Plan& plan) {
 }
 
 bool Fits(const pb::Plan& plan) { return NeededBytes(plan) <= static_cast<int64_t>(plan.device_bytes()); }
+
+bool FitsWithMargin(const pb::Plan& plan) {
+  return NeededBytes(plan) + kMarginBytes <= static_cast<int64_t>(plan.device_bytes());
+}
 
 }  // namespace mplan

@@ -32,4 +32,8 @@ int64_t NeededBytes(const pb::Plan& plan);
 
 bool Fits(const pb::Plan& plan);
 
+// The reserve is an estimate, so what mplan chooses or suggests by itself leaves this much free.
+inline constexpr int64_t kMarginBytes = int64_t{1} << 30;
+bool FitsWithMargin(const pb::Plan& plan);
+
 }  // namespace mplan

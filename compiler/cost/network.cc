@@ -5,6 +5,7 @@
 
 #include "schema/rank.h"
 #include "schema/tensor.h"
+#include "schema/traffic.h"
 #include "schema/work.h"
 
 namespace mplan {
@@ -89,6 +90,19 @@ double FormulaSeconds(const CollectiveTime& measured, const Hardware& hardware) 
   const std::optional<pb::Collective::Kind> kind = FindCollective(measured.kind);
   return kind ? CollectiveFormula(*kind, {measured.members, measured.nodes}, measured.bytes, hardware)
               : MessageFormula(measured.bytes, measured.nodes > 1, hardware);
+}
+
+void ExpectBandwidths(pb::Plan& plan, const Hardware& hardware) {
+  const std::map<pb::Axis, LinkTest> tests = LinkTestsOf(plan);
+  for (pb::GroupFamily& family : *plan.mutable_placement()->mutable_families()) {
+    const auto found = tests.find(family.axis());
+    if (found == tests.end()) continue;
+    const LinkTest& test = found->second;
+    const Spread spread = SpreadOf(plan, family.axis());
+    const double seconds = test.kind ? CollectiveSeconds(*test.kind, spread, kLinkTestBytes, hardware)
+                                     : MessageSeconds(kLinkTestBytes, spread.nodes > 1, hardware);
+    family.set_bus_bytes_per_second(std::round(test.BusBytes(kLinkTestBytes) / seconds));
+  }
 }
 
 Network::Network(const pb::Plan& plan, const Hardware& hardware) : plan_(plan), hardware_(hardware) {

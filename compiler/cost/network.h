@@ -25,6 +25,9 @@ double MessageSeconds(double bytes, bool crosses_nodes, const Hardware& hardware
 // From the links' rates and the efficiencies alone, whatever was measured.
 double FormulaSeconds(const CollectiveTime& measured, const Hardware& hardware);
 
+// Tells each family what the test at a run's start should measure.
+void ExpectBandwidths(pb::Plan& plan, const Hardware& hardware);
+
 // The links of one plan, which must outlive it.
 class Network {
  public:

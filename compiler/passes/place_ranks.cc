@@ -71,12 +71,13 @@ void PlaceRanks(Module& module) {
     family.set_axis(axis);
     family.set_size(size);
     family.mutable_ranks()->Assign(ranks.begin(), ranks.end());
+    if (!parallel.net.empty()) family.mutable_nccl()->set_net(parallel.net);
     const auto settings = parallel.nccl.find(kind);
     if (settings == parallel.nccl.end()) return;
     family.mutable_nccl()->set_min_ctas(settings->second.min_ctas);
     family.mutable_nccl()->set_max_ctas(settings->second.max_ctas);
     family.mutable_nccl()->set_cga_cluster_size(settings->second.cga_cluster_size);
-    family.mutable_nccl()->set_net(settings->second.net);
+    if (!settings->second.net.empty()) family.mutable_nccl()->set_net(settings->second.net);
   };
 
   add(pb::WORLD, "", world, Groups(world, {{.size = world}}));

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
 #include "schema/units.h"
 
@@ -37,7 +38,11 @@ std::string DescribeLayout(const Trial& trial) {
 
 std::string Reason(const Trial& trial, const Trial& winner) {
   const auto percent = [&trial](double seconds) { return 100 * seconds / trial.seconds; };
-  if (!trial.fits) return "does not fit";
+  if (!trial.fits) {
+    return static_cast<double>(trial.needed_bytes) > trial.spec.cluster.gpu_memory_gib * kGiB
+               ? "does not fit"
+               : fmt::format("fits, but leaves less than {} free", FormatBytes(kMarginBytes));
+  }
   if (&trial == &winner) {
     return fmt::format("{:.0f}% compute, {:.0f}% exposed communication, {:.0f}% bubble",
                        percent(trial.breakdown.Compute()), percent(trial.breakdown.Communication()),

@@ -8,6 +8,7 @@
 #include "compiler/cost/block_time.h"
 #include "compiler/cost/memory.h"
 #include "compiler/pipeline/stage_layers.h"
+#include "schema/nccl_memory.h"
 #include "schema/operands.h"
 #include "schema/tensor.h"
 #include "schema/units.h"
@@ -100,7 +101,9 @@ PartCost FamilyBounds::MeasureModel(int64_t layers, Recompute recompute) {
   const BlockTime usual = timer.Time(program, both_passes, {});
   const BlockTime first = timer.Time(program, both_passes, {.first = true});
   const ArenaUse use = MeasureArena(program);
-  room_bytes_ = static_cast<double>(plan.device_bytes()) - static_cast<double>(plan.reserve_bytes());
+  // A pipeline has other groups, for which NCCL may need less.
+  room_bytes_ = static_cast<double>(plan.device_bytes()) - static_cast<double>(plan.reserve_bytes()) +
+                static_cast<double>(NcclBytes(plan) - kMarginBytes);
   double forward_seconds = 0;
   double weight_gradient_seconds = 0;
   for (const TimedOp& op : usual.ops) {

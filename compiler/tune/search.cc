@@ -182,7 +182,7 @@ Trial TryConfig(const Config& config, const Hardware& hardware) {
   const Prediction prediction = Predict(plan, hardware);
   return {.spec = config.spec,
           .recomputation = plan.training().recomputation(),
-          .fits = Fits(plan),
+          .fits = FitsWithMargin(plan),
           .needed_bytes = NeededBytes(plan),
           .seconds = prediction.step.seconds,
           .tokens_per_second = prediction.tokens_per_second,

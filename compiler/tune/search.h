@@ -13,7 +13,7 @@ struct Trial {
   std::vector<std::string> overrides;  // On top of the config.
   Spec spec;
   std::string recomputation;
-  bool fits = false;
+  bool fits = false;  // With the margin.
   int64_t needed_bytes = 0;
   double seconds = 0;
   double tokens_per_second = 0;

@@ -417,13 +417,15 @@ def test_auto_recomputes_as_little_as_fits(tmp_path):
         words = re.search("recomputation (.*)", mplan("explain", *arguments).stdout)[1]
         return words, (memory["arena_bytes"] + memory["reserve_bytes"]) / 2**30, memory["fits"]
 
-    # Each GPU is just too small for the choice before, so every step must show up, in order.
+    # Each GPU leaves just less than 1 GiB beside the choice before, so every step must show up, in order.
     steps = []
     words, gib, fits = choice(1000)
-    while fits:
+    while not steps or gib < steps[-1][1]:
         steps.append((words, gib))
-        assert choice(gib + 1e-6) == (words, gib, True)
-        words, gib, fits = choice(gib - 1e-6)
+        assert fits
+        assert choice(gib + 1 + 1e-6) == (words, gib, True)
+        words, gib, fits = choice(gib + 1 - 1e-6)
+    assert words == "full"
     assert steps[:2] == [choice(1000, "none")[:2], choice(1000, "selective")[:2]]
     layers = [int(re.search(r"first (\d+) layer", words)[1]) for words, _ in steps[2:] if words != "full"]
     assert layers == list(range(1, len(layers) + 1))

@@ -48,6 +48,10 @@ def tune(config, *arguments, folder):
     return result.stdout, explain(folder / "best.toml")
 
 
+def spare_bytes(memory):
+    return memory["device_bytes"] - memory["arena_bytes"] - memory["reserve_bytes"]
+
+
 def every_layout():
     schedules = [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 2)]
     for tensor, context, pipeline, micro_batch in itertools.product([1, 2, 4], repeat=4):
@@ -70,7 +74,7 @@ def every_layout():
     [
         {},
         {"cluster.network_gbit_per_s": 25},
-        {"cluster.gpu_memory_gib": 4.2},
+        {"cluster.gpu_memory_gib": 5.5},
         SMALL_MEMORY | {"cluster.network_gbit_per_s": 50},
         MEASURED,
     ],
@@ -80,7 +84,7 @@ def test_the_winner_is_that_of_an_exhaustive_search(hardware, tmp_path):
     config = write_config(tmp_path, SMALL | hardware)
     results = [run("mplan", "explain", "--json", config, *sets(each), status=None) for each in every_layout()]
     reports = [json.loads(result.stdout) for result in results if result.returncode == 0]
-    fitting = [report for report in reports if report["memory"]["fits"]]
+    fitting = [report for report in reports if spare_bytes(report["memory"]) >= 2**30]
     assert len(reports) > 150
     assert (len(fitting) < len(reports)) == ("cluster.gpu_memory_gib" in hardware)
     run("mplan", "tune", config, "--top", 1, "-o", tmp_path / "best.toml")

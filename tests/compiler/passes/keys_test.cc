@@ -76,6 +76,7 @@ void AddLayout(std::vector<Case>& cases) {
        {"distributed_optimizer", "false"},
        {"optimizer_instances", "2"},
        {"bucket_elements", "1000"},
+       {"net", "Socket"},
        {"timeout_seconds", "5"}});
   const std::string layout = cluster + "parallel.tensor=2 parallel.context=2 parallel.pipeline=2 ";
   Add(cases, layout, "parallel",
