@@ -40,6 +40,10 @@ pb::Plan GroupsLike(const pb::Plan& like) {
   const auto ranks_per_node = static_cast<int>(like.placement().gpus_per_node());
   pb::Plan plan = PlanOfGroups(WorldSize(like) / ranks_per_node, ranks_per_node);
   plan.mutable_placement()->set_timeout_seconds(like.placement().timeout_seconds());
+  if (const pb::GroupFamily* world = FindFamily(like, pb::WORLD)) {
+    for (pb::GroupFamily& family : *plan.mutable_placement()->mutable_families())
+      family.mutable_nccl()->set_net(world->nccl().net());
+  }
   return plan;
 }
 

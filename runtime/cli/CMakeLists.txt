@@ -1,6 +1,7 @@
 mplan_program(mrun
-  SOURCES capture_run.cc main.cc outputs.cc profile.cc rank_run.cc rehearse.cc run.cc summary.cc trial.cc
-  PRIVATE mrun_calibrate mrun_capture mrun_launch mrun_train CLI11::CLI11)
+  SOURCES capture_run.cc main.cc outputs.cc profile.cc rank_run.cc rehearse.cc run.cc summary.cc
+          trial.cc
+  PRIVATE mrun_calibrate mrun_capture mrun_cluster mrun_launch mrun_train CLI11::CLI11 ${CMAKE_DL_LIBS})
 
 mplan_library(mrun_libraries SOURCES libraries.cc PRIVATE fmt::fmt Torch::headers)
 target_link_libraries(mrun PRIVATE mrun_libraries)

@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include <cstdio>
+
 #include "runtime/calibrate/calibrate.h"
 #include "runtime/cli/outputs.h"
 #include "runtime/cli/profile.h"
 #include "runtime/cli/summary.h"
+#include "runtime/cluster/connect.h"
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/requeue.h"
 #include "runtime/launch/stop_signals.h"
@@ -37,7 +40,7 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
   progress_.Enter({.activity = "opening the datasets"});
   const Corpus& corpus = corpus_.emplace(plan);
   if (seat_.rank == 0) reporter_ = OpenReporters(plan, options_.metrics);
-  if (team != nullptr) Connect(*team);
+  const std::string cluster = team != nullptr ? Connect(*team) : "";
   Store* const meeting = team != nullptr ? &team->store() : nullptr;
   capture_->Start(*chosen_.device, collectives_.get(), meeting);
 
@@ -59,6 +62,8 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
   if (team != nullptr) team->Barrier();
   if (seat_.rank == 0) {
     PrintSummary(resources);
+    fmt::print("{}", cluster);
+    std::fflush(stdout);
     capture_->PrintSummary();
     AnswerCtrlC();
   }
@@ -93,7 +98,7 @@ void RankRun::CloseFiles() {
 int RankRun::RunCalibration(Team* team) {
   progress_.Enter({.activity = "opening its device"});
   chosen_ = ChooseDevice(*rank_, seat_, options_.device);
-  if (team != nullptr) Connect(*team);
+  if (team != nullptr) fmt::print("{}", Connect(*team));
   Calibrate({.rank = *rank_,
              .seat = seat_,
              .chosen = chosen_,
@@ -105,16 +110,31 @@ int RankRun::RunCalibration(Team* team) {
   return 0;
 }
 
-void RankRun::Connect(Team& team) {
+std::string RankRun::Connect(Team& team) {
   team.Agree({.data_fingerprint = fmt::format("{:016x}", corpus_ ? corpus_->Fingerprint() : 0),
               .gpu_uuid = chosen_.gpu_uuid,
               .shares_gpu = options_.device.share_gpu});
   if (seat_.rank == 0 && chosen_.is_gpu() && !options_.device.share_gpu) WarnOfHiddenGpus(seat_);
-  progress_.Enter({.activity = chosen_.is_gpu() ? "connecting through NCCL (NCCL_DEBUG=INFO shows how)"
-                                                : "connecting through Gloo",
-                   .awaits_others = true});
-  collectives_ = chosen_.is_gpu() ? ConnectNccl(*rank_, team.store(), *chosen_.device)
-                                  : ConnectGloo(*rank_, team.store(), team.Address());
+  const Joining joining{.rank = *rank_,
+                        .device = *chosen_.device,
+                        .agreement = team.agreement(),
+                        .progress = progress_,
+                        .shares_gpu = options_.device.share_gpu,
+                        .times_links = !options_.calibrate};
+  RankFindings findings;
+  if (chosen_.is_gpu()) {
+    std::unique_ptr<Nccl> made = MakeNccl(*rank_, team.store(), *chosen_.device);
+    Nccl& nccl = *made;
+    collectives_ = std::move(made);  // So that it outlives a failure.
+    findings = ConnectAndCheck(joining, nccl);
+  } else {
+    progress_.Enter({.activity = "connecting through Gloo", .awaits_others = true});
+    collectives_ = ConnectGloo(*rank_, team.store(), team.Address());
+    findings = CheckOnCpu(joining, *collectives_);
+  }
+  findings.node = seat_.node;
+  return GatherReport(joining, team.store(), findings,
+                      /*has_own_gpus=*/chosen_.is_gpu() && !joining.shares_gpu);
 }
 
 }  // namespace mplan

@@ -26,7 +26,8 @@ class RankRun {
  private:
   void CloseFiles();
   int RunCalibration(Team* team);
-  void Connect(Team& team);
+  // Rank 0 gets the summary's lines on the cluster.
+  std::string Connect(Team& team);
 
   const RunOptions& options_;
   const Seat& seat_;

@@ -8,6 +8,7 @@
 #include "runtime/cli/profile.h"
 #include "runtime/cli/summary.h"
 #include "runtime/cli/trial.h"
+#include "runtime/comm/variables.h"
 #include "runtime/telemetry/reporters.h"
 #include "schema/error.h"
 #include "schema/plan_file.h"
@@ -73,6 +74,7 @@ void Conclude(const Rank& rank, const Stopwatch& watch) {
 }  // namespace
 
 void Rehearse(const RunOptions& options) {
+  RestoreGpuQueues(/*speaks=*/true);
   const pb::Plan plan = OnSyntheticTokens(
       ForTrial(LoadPlan(options.plan).plan, options.train.stop_after.value_or(kTrialSteps)));
   if (*options.rehearse >= WorldSize(plan)) {

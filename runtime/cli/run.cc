@@ -7,6 +7,8 @@
 #include "runtime/calibrate/calibrate.h"
 #include "runtime/cli/rank_run.h"
 #include "runtime/cli/trial.h"
+#include "runtime/comm/nccl.h"
+#include "runtime/comm/variables.h"
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/local.h"
 #include "runtime/launch/secret.h"
@@ -38,6 +40,7 @@ void CatchWarningsOfTheEnd(const pb::Plan& plan) {
 
 int RunAlone(const RunOptions& options, const Seat& seat, const pb::Plan& plan) {
   CatchWarningsOfTheEnd(plan);
+  RestoreGpuQueues(/*speaks=*/true);
   Progress progress;
   RankRun run(options, seat, progress);
   try {
@@ -52,7 +55,9 @@ int RunAlone(const RunOptions& options, const Seat& seat, const pb::Plan& plan) 
 int RunInTeam(const RunOptions& options, const Seat& seat, const Secret& secret, const StoredPlan* plan,
               const std::string& fault = "") {
   if (plan != nullptr) CatchWarningsOfTheEnd(plan->plan);
-  PrepareNccl(seat.rank, options.device.share_gpu);
+  RestoreGpuQueues(/*speaks=*/seat.rank == 0);
+  if (plan != nullptr && options.device.kind != "cpu")
+    PrepareNccl(plan->plan, seat.rank, options.device.share_gpu);
   Progress progress;
   Team team(seat, secret, options.plan, plan, progress);
   if (plan == nullptr) team.Fail(Error("{}", fault));

@@ -1,6 +1,9 @@
 include("${PROJECT_SOURCE_DIR}/cmake/Gloo.cmake")
 
-mplan_library(mrun_comm SOURCES imitation.cc PUBLIC mrun_device PRIVATE Torch::cpu)
+mplan_library(mrun_comm
+  SOURCES imitation.cc nccl_log.cc variables.cc
+  PUBLIC mrun_device
+  PRIVATE Threads::Threads Torch::cpu ${CMAKE_DL_LIBS})
 if(TARGET Gloo::gloo)
   target_sources(mrun_comm PRIVATE gloo.cc)
   target_link_libraries(mrun_comm PRIVATE Gloo::gloo)

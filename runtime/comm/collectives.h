@@ -35,11 +35,6 @@ class Collectives {
 // For ranks on CPUs. The others reach this one at the numeric `address`.
 std::unique_ptr<Collectives> ConnectGloo(const Rank& rank, Store& store, const std::string& address);
 
-// Sets NCCL's variables, so it must run before any thread starts.
-void PrepareNccl(int rank, bool share_gpu);
-// For ranks on GPUs. It borrows device memory for a moment, so it comes before the arena.
-std::unique_ptr<Collectives> ConnectNccl(const Rank& rank, Store& store, Device& device);
-
 // Stands in for all other ranks, with values that keep this one's tensors finite.
 std::unique_ptr<Collectives> ImitatePeers(const Rank& rank, Device& device);
 

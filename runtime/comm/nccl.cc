@@ -1,21 +1,23 @@
 // Collectives on GPUs: one NCCL communicator for each axis that the rank's program uses.
 
+#include "runtime/comm/nccl.h"
+
+#include <dlfcn.h>
 #include <nccl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <cstring>
 #include <exception>
 #include <map>
-#include <set>
 
-#include "runtime/comm/collectives.h"
 #include "runtime/comm/communication_error.h"
+#include "runtime/comm/nccl_log.h"
 #include "runtime/comm/store.h"
+#include "runtime/comm/variables.h"
 #include "runtime/kernels/cuda/handles.h"
-#include "schema/schedule.h"
 #include "schema/units.h"
+
+static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 32, 0), "MPLAN_NCCL_DIR must hold NCCL 2.32 or later");
 
 namespace mplan {
 namespace {
@@ -41,76 +43,42 @@ ncclDataType_t NcclType(pb::DType dtype) {
   }
 }
 
-// All that NCCL chooses an algorithm by.
-struct Shape {
-  pb::Collective::Kind kind = pb::Collective::ALL_REDUCE;
-  pb::DType dtype = pb::U8;
-  int64_t inputs = 0;  // Elements.
-  int64_t outputs = 0;
-  bool takes_maximum = false;
-
-  int64_t InputBytes() const { return RoundUp(inputs * ElementBytes(dtype), kBufferAlignment); }
-  int64_t Bytes() const { return InputBytes() + outputs * ElementBytes(dtype); }
-  auto operator<=>(const Shape&) const = default;
-};
-
-// What passes through one communicator. The verifier has proved that its members agree on it.
-struct Traffic {
-  std::set<Shape> collectives;
-  std::set<std::pair<int, bool>> routes;  // A peer, and whether this rank sends to it.
-};
-
-std::set<int> CalledBlocks(const Rank& rank) {
-  const pb::Plan& plan = rank.plan();
-  std::set<int> blocks = {static_cast<int>(rank.program().setup_block())};
-  const auto add = [&blocks](const Schedules& schedules, int micro_batches) {
-    for (const Call& call : CallsFor(schedules, micro_batches)) blocks.insert(call.block);
-  };
-  for (const int count : TrainingMicroBatchCounts(plan)) add(rank.program().training(), count);
-  if (plan.training().eval_steps() > 0)
-    add(rank.program().evaluation(), MicroBatches(plan, plan.training().eval_samples()));
-  return blocks;
+// There is one for the process, as NCCL has one log. Only a run on several nodes has it.
+std::optional<NcclLog>& Log() {
+  static std::optional<NcclLog> log;
+  return log;
 }
 
-std::map<pb::Axis, Traffic> TrafficOf(const Rank& rank) {
-  const pb::Program& program = rank.program();
-  std::map<pb::Axis, Traffic> traffic;
-  for (const int block : CalledBlocks(rank)) {
-    for (const pb::Op& op : program.blocks(block).ops()) {
-      if (op.has_transfer())
-        traffic[pb::PIPELINE].routes.emplace(op.transfer().peer(), op.transfer().sent() != kNoTensor);
-      for (int peer = 0; op.has_exchange_rows() && peer < rank.GroupSize(pb::EXPERT_GROUP); ++peer) {
-        if (peer != rank.Coordinate(pb::EXPERT_GROUP))
-          traffic[pb::EXPERT_GROUP].routes.insert({{peer, false}, {peer, true}});
-      }
-      if (!op.has_collective()) continue;
-      const pb::Tensor& x = program.tensors(static_cast<int>(op.collective().x()));
-      const pb::Tensor& out = program.tensors(static_cast<int>(op.collective().out()));
-      traffic[op.collective().axis()].collectives.insert({.kind = op.collective().kind(),
-                                                          .dtype = x.dtype(),
-                                                          .inputs = Elements(x),
-                                                          .outputs = Elements(out),
-                                                          .takes_maximum = op.collective().takes_maximum()});
-    }
-  }
-  return traffic;
+int64_t InputBytes(const CollectiveShape& shape) {
+  return RoundUp(shape.inputs * ElementBytes(shape.dtype), kBufferAlignment);
+}
+
+std::shared_ptr<std::byte> BorrowZeros(int64_t bytes, Device& device) {
+  void* address = nullptr;
+  gpu::Check(cudaMalloc(&address, bytes), "allocate memory to connect the ranks");
+  // After a failure, freeing would wait for kernels that will never end.
+  std::shared_ptr<std::byte> memory(static_cast<std::byte*>(address), [](std::byte* data) {
+    if (std::uncaught_exceptions() == 0) cudaFree(data);
+  });
+  gpu::Check(cudaMemsetAsync(address, 0, bytes, static_cast<cudaStream_t>(device.MainStream())),
+             "clear memory");
+  return memory;
 }
 
 class Communicator {
  public:
-  Communicator(const Rank& rank, pb::Axis axis, Store& store) : axis_(axis), size_(rank.GroupSize(axis)) {
+  Communicator(const Rank& rank, pb::Axis axis, const pb::NcclSettings& settings, Store& store)
+      : axis_(axis), size_(rank.GroupSize(axis)), self_(rank.Coordinate(axis)) {
     const std::string key = fmt::format("nccl/{}/{}", AxisName(axis), rank.Group(axis).front());
     ncclUniqueId id{};
-    if (rank.Coordinate(axis) == 0) {
+    if (self_ == 0) {
       Check(ncclGetUniqueId(&id), "start", axis);
       store.Set(key, {id.internal, sizeof id.internal});
     } else {
       store.Get(key).copy(id.internal, sizeof id.internal);
     }
-    const pb::GroupFamily* family = FindFamily(rank.plan(), axis);
-    ncclConfig_t config =
-        Configure(family != nullptr ? family->nccl() : pb::NcclSettings::default_instance());
-    Check(ncclCommInitRankConfig(&comm_, size_, id, rank.Coordinate(axis), &config), "connect", axis);
+    ncclConfig_t config = Configure(settings);
+    Check(ncclCommInitRankConfig(&comm_, size_, id, self_, &config), "connect", axis);
   }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
@@ -118,7 +86,7 @@ class Communicator {
   // Destroying waits for the other members, which may be gone after a failure.
   ~Communicator() { std::uncaught_exceptions() > 0 ? ncclCommAbort(comm_) : ncclCommDestroy(comm_); }
 
-  void Enqueue(const Shape& shape, std::byte* x, std::byte* out, Stream on) const {
+  void Enqueue(const CollectiveShape& shape, std::byte* x, std::byte* out, Stream on) const {
     const ncclDataType_t type = NcclType(shape.dtype);
     auto* const stream = static_cast<cudaStream_t>(on);
     if (shape.kind == pb::Collective::ALL_REDUCE) {
@@ -147,34 +115,34 @@ class Communicator {
     Check(status != ncclSuccess ? status : ended, "send and receive", axis_);
   }
 
-  // NCCL connects an algorithm or a peer at its first use. Using each now does that outside any
-  // graph, and takes far less memory than NCCL_RUNTIME_CONNECT=0, which connects them all.
   void WarmUp(const Traffic& traffic, Device& device) const {
-    int64_t bytes = kBufferAlignment * (std::ssize(traffic.routes) + 1);
-    for (const Shape& shape : traffic.collectives) bytes = std::max(bytes, shape.Bytes());
-    void* address = nullptr;
-    gpu::Check(cudaMalloc(&address, bytes), "allocate memory to connect the ranks");
-    gpu::DeviceMemory memory(address);
-    auto* const scratch = static_cast<std::byte*>(address);
+    std::set<std::pair<int, bool>> routes = traffic.routes;
+    for (int peer = 0; traffic.exchanges_rows && peer < size_; ++peer) {
+      if (peer != self_) routes.insert({{peer, false}, {peer, true}});
+    }
+    int64_t bytes = kBufferAlignment * (std::ssize(routes) + 1);
+    for (const CollectiveShape& shape : traffic.collectives)
+      bytes = std::max(bytes, InputBytes(shape) + shape.outputs * ElementBytes(shape.dtype));
+    const std::shared_ptr<std::byte> scratch = BorrowZeros(bytes, device);
 
     std::vector<Message> messages;
-    for (const auto& [peer, sends] : traffic.routes) {
-      std::byte* data = scratch + std::ssize(messages) * kBufferAlignment;
+    for (const auto& [peer, sends] : routes) {
+      std::byte* data = scratch.get() + std::ssize(messages) * kBufferAlignment;
       messages.push_back({.tensor = Bytes(data, kBufferAlignment), .peer = peer, .sends = sends});
     }
-    try {
-      gpu::Check(cudaMemsetAsync(scratch, 0, bytes, static_cast<cudaStream_t>(device.MainStream())),
-                 "clear memory");
-      for (const Shape& shape : traffic.collectives)
-        Enqueue(shape, scratch, scratch + shape.InputBytes(), device.MainStream());
-      if (!messages.empty()) Enqueue(messages, device.MainStream());
-      const std::unique_ptr<Fence> done = device.MakeFence();
-      for (done->Record(); !done->Reached(); usleep(200)) Poll();
-    } catch (...) {
-      // Freeing would wait for kernels that will never end.
-      std::ignore = memory.release();
-      throw;
-    }
+    for (const CollectiveShape& shape : traffic.collectives)
+      Enqueue(shape, scratch.get(), scratch.get() + InputBytes(shape), device.MainStream());
+    if (!messages.empty()) Enqueue(messages, device.MainStream());
+    const std::unique_ptr<Fence> done = device.MakeFence();
+    for (done->Record(); !done->Reached(); usleep(200)) Poll();
+  }
+
+  std::optional<int64_t> HeldBytes() const {
+    // By name, since a site's own NCCL in LD_PRELOAD may lack it.
+    const auto count = reinterpret_cast<decltype(&ncclCommMemStats)>(dlsym(RTLD_DEFAULT, "ncclCommMemStats"));
+    uint64_t bytes = 0;
+    if (count == nullptr || count(comm_, ncclStatGpuMemTotal, &bytes) != ncclSuccess) return std::nullopt;
+    return static_cast<int64_t>(bytes);
   }
 
   void Poll() const {
@@ -203,7 +171,7 @@ class Communicator {
     return {.data = data, .dtype = pb::U8, .rows = 1, .cols = count, .stride = count};
   }
 
-  std::vector<Message> AllToAll(const Shape& shape, std::byte* x, std::byte* out) const {
+  std::vector<Message> AllToAll(const CollectiveShape& shape, std::byte* x, std::byte* out) const {
     const int64_t part = shape.inputs / size_ * ElementBytes(shape.dtype);
     std::vector<Message> messages;
     for (int peer = 0; peer < size_; ++peer) {
@@ -215,23 +183,37 @@ class Communicator {
 
   pb::Axis axis_;
   int size_;
+  int self_;
   ncclComm_t comm_ = nullptr;
 };
 
-class NcclCollectives final : public Collectives {
+class NcclCollectives final : public Nccl {
  public:
-  // Every rank goes through its axes in the same order, so no two wait for each other.
-  NcclCollectives(const Rank& rank, Store& store, Device& device) {
-    for (const auto& [axis, traffic] : TrafficOf(rank))
-      communicators_.try_emplace(axis, rank, axis, store).first->second.WarmUp(traffic, device);
+  NcclCollectives(const Rank& rank, Store& store, Device& device)
+      : rank_(rank), store_(store), device_(device) {}
+
+  NetworkChoice Open(pb::Axis axis, const pb::NcclSettings& settings) override {
+    communicators_.try_emplace(axis, rank_, axis, settings, store_);
+    std::optional<NcclLog>& log = Log();
+    return log ? log->Network() : NetworkChoice();
   }
 
+  void WarmUp(pb::Axis axis, const Traffic& traffic) override {
+    communicators_.at(axis).WarmUp(traffic, device_);
+  }
+
+  std::optional<int64_t> HeldBytes(pb::Axis axis) const override {
+    return communicators_.at(axis).HeldBytes();
+  }
+
+  std::shared_ptr<std::byte> Borrow(int64_t bytes) override { return BorrowZeros(bytes, device_); }
+
   Kernel Bind(const pb::Collective& op, View x, View out) override {
-    const Shape shape = {.kind = op.kind(),
-                         .dtype = x.dtype,
-                         .inputs = x.elements(),
-                         .outputs = out.elements(),
-                         .takes_maximum = op.takes_maximum()};
+    const CollectiveShape shape = {.kind = op.kind(),
+                                   .dtype = x.dtype,
+                                   .inputs = x.elements(),
+                                   .outputs = out.elements(),
+                                   .takes_maximum = op.takes_maximum()};
     return {.launch = [&communicator = communicators_.at(op.axis()), shape, x, out](Stream stream) {
       communicator.Enqueue(shape, x.data, out.data, stream);
     }};
@@ -251,23 +233,22 @@ class NcclCollectives final : public Collectives {
   }
 
  private:
+  const Rank& rank_;
+  Store& store_;
+  Device& device_;
   std::map<pb::Axis, Communicator> communicators_;
 };
 
 }  // namespace
 
-void PrepareNccl(int rank, bool share_gpu) {
-  // Registering a graph's buffers would map parts of the arena into peers while the graph is
-  // captured, at a cost in memory that no plan states.
-  setenv("NCCL_GRAPH_REGISTER", "0", /*replace=*/0);
-  if (!share_gpu) return;
-  // NCCL refuses two ranks on one GPU, unless it takes them for two machines.
-  setenv("NCCL_HOSTID", fmt::format("mrun-rank-{}", rank).c_str(), /*replace=*/1);
-  setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/1);
-  setenv("NCCL_IB_DISABLE", "1", /*replace=*/1);
+void PrepareNccl(const pb::Plan& plan, int rank, bool share_gpu) {
+  int version = 0;
+  ncclGetVersion(&version);
+  SetNcclVariables(plan, rank, share_gpu, version);
+  if (SpansNodes(plan)) Log().emplace();
 }
 
-std::unique_ptr<Collectives> ConnectNccl(const Rank& rank, Store& store, Device& device) {
+std::unique_ptr<Nccl> MakeNccl(const Rank& rank, Store& store, Device& device) {
   return std::make_unique<NcclCollectives>(rank, store, device);
 }
 

@@ -1,14 +1,14 @@
 // Stands where nccl.cc and gpu_copy.cc do in a build without CUDA, where no GPU can be opened.
 
-#include "runtime/comm/collectives.h"
 #include "runtime/comm/gpu_copy.h"
+#include "runtime/comm/nccl.h"
 #include "schema/error.h"
 
 namespace mplan {
 
-void PrepareNccl(int /*rank*/, bool /*share_gpu*/) {}
+void PrepareNccl(const pb::Plan& /*plan*/, int /*rank*/, bool /*share_gpu*/) {}
 
-std::unique_ptr<Collectives> ConnectNccl(const Rank& /*rank*/, Store& /*store*/, Device& /*device*/) {
+std::unique_ptr<Nccl> MakeNccl(const Rank& /*rank*/, Store& /*store*/, Device& /*device*/) {
   throw Error("this mrun was built without CUDA");
 }
 

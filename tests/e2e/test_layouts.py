@@ -228,12 +228,15 @@ ON_GPU = {
     "model.attention_dropout": None,
     "optimizer.lr": 1e-4,
 }
+# The ranks of a node reach each other's memory, and the nodes have sockets between them.
+ACROSS_NODES = {"distributed-optimizer": 4, "zero-bubble": 2, "experts": 2, "tensor-context-pipeline": 2}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", FEATURES)
-def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case):
+@pytest.mark.parametrize(("case", "nodes"), [*((case, 1) for case in FEATURES), *ACROSS_NODES.items()])
+def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, nodes):
     model, gpus, keys = FEATURES[case]
+    gpus, keys = gpus // nodes, keys | {"cluster.nodes": nodes}
     settings = COMMON | MODELS[model] | ON_GPU
     # Rounding decides near ties between experts. So both sides cut the batch alike, and where
     # ranks split a sum or a sequence, which rounds differently, they compute in fp32.

@@ -1,0 +1,75 @@
+#include "runtime/cluster/rdma.h"
+
+#include <strings.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <set>
+
+#include "schema/error.h"
+
+namespace mplan {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Cards {
+  std::set<std::string> names;
+  bool are_efa = false;
+};
+
+// InfiniBand, RoCE and EFA cards are all listed here, in a container too.
+Cards LiveCards(const fs::path& root) {
+  Cards cards;
+  std::error_code absent;
+  for (const fs::directory_entry& card : fs::directory_iterator(root / "sys/class/infiniband", absent)) {
+    for (const fs::directory_entry& port : fs::directory_iterator(card.path() / "ports", absent)) {
+      std::string state;
+      std::getline(std::ifstream(port.path() / "state"), state);
+      if (!state.ends_with(": ACTIVE")) continue;
+      cards.names.insert(card.path().filename().string());
+      cards.are_efa |= fs::read_symlink(card.path() / "device/driver", absent).filename() == "efa";
+    }
+  }
+  return cards;
+}
+
+bool IsSocket(const char* name) { return name != nullptr && strcasecmp(name, "Socket") == 0; }
+
+std::string Fix(const Cards& cards, const fs::path& root) {
+  std::error_code absent;
+  if (!fs::exists(root / "dev/infiniband", absent)) {
+    return "/dev/infiniband is missing here; give a container that folder, which Pyxis does with "
+           "MELLANOX_VISIBLE_DEVICES=all";
+  }
+  if (cards.are_efa)
+    return "EFA needs AWS's libfabric and NCCL plugin (aws-ofi-nccl); put both folders in LD_LIBRARY_PATH";
+  if (const char* off = std::getenv("NCCL_IB_DISABLE"); off != nullptr && std::string_view(off) != "0")
+    return fmt::format("NCCL_IB_DISABLE={} turns the cards off; unset it", off);
+  if (const char* chosen = std::getenv("NCCL_IB_HCA"))
+    return fmt::format("see that NCCL_IB_HCA={} names some of those cards, or unset it", chosen);
+  return "install libibverbs and its drivers (`ibverbs-providers` or `rdma-core`) so that ibv_devinfo lists "
+         "the "
+         "cards, or put the site's NCCL plugin in LD_LIBRARY_PATH";
+}
+
+}  // namespace
+
+void RefuseNeedlessTcp(pb::Axis axis, const pb::NcclSettings& settings, const NetworkChoice& network,
+                       const fs::path& root) {
+  if (!IsSocket(network.name.c_str()) || IsSocket(settings.net().c_str()) ||
+      IsSocket(std::getenv("NCCL_NET")))
+    return;
+  const Cards cards = LiveCards(root);
+  if (cards.names.empty()) return;
+  std::string remarks;
+  for (const std::string& remark : network.remarks) remarks += "\n  NCCL said: " + remark;
+  throw Error(
+      "NCCL would send the {} group's traffic between nodes over TCP, though this node has RDMA cards "
+      "({}){}\n"
+      "  fix: {}\n"
+      "  to train over TCP all the same, set `parallel.net = \"Socket\"`",
+      AxisName(axis), fmt::join(cards.names, ", "), remarks, Fix(cards, root));
+}
+
+}  // namespace mplan
