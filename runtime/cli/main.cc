@@ -2,6 +2,7 @@
 #include <charconv>
 
 #include "runtime/cli/libraries.h"
+#include "runtime/cli/newer_libstdcxx.h"
 #include "runtime/cli/rehearse.h"
 #include "runtime/cli/run.h"
 #include "schema/cli/program.h"
@@ -107,4 +108,7 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace mplan
 
-int main(int argc, char** argv) { return mplan::RunProgram("mrun", mplan::Main, argc, argv); }
+int main(int argc, char** argv) {
+  mplan::PreferNewerLibstdcxx(argv);
+  return mplan::RunProgram("mrun", mplan::Main, argc, argv);
+}

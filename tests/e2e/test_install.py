@@ -15,7 +15,9 @@ from support.product import BIN, IS_SANITIZED, ROOT, TINY_LLAMA, read_metrics, w
 pytestmark = pytest.mark.skipif(IS_SANITIZED, reason="a sanitized build is not for installing")
 
 NOBODY = 65534
-OF_THE_MACHINE = re.compile(r"ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|ibverbs|nl-.*|nss_.*)\.so.*")
+OF_THE_MACHINE = re.compile(
+    r"ld-linux.*|lib(c|m|dl|rt|pthread|resolv|util|ibverbs|nl-.*|nss_.*|cuda|nvidia.*)\.so.*"
+)
 
 
 @pytest.fixture
@@ -83,6 +85,7 @@ def test_a_moved_installation_trains(home):
     assert sorted(os.listdir(prefix / "share/bash-completion/completions")) == programs()
     assert list(prefix.glob("share/doc/mplan/licenses/torch-*/LICENSE"))
     assert not list(prefix.glob("lib/mplan/libibverbs*"))
+    nccl = [path.parent.name for path in prefix.glob("share/doc/mplan/licenses/nvidia_nccl*/License.txt")]
 
     shutil.copy(ROOT / "LICENSE", home / "text.txt")
     settings = {"model.vocab": 257, "data.paths": ["text"], "data.split": [1], "checkpoint.dir": "saved"}
@@ -112,12 +115,10 @@ def test_a_moved_installation_trains(home):
     ]
     assert (home / "model/model.safetensors").exists()
     assert f"{prefix}/bin/mrun" in (home / "job.sh").read_text()
-    assert [
-        path
-        for path in foreign_libraries(home, prefix)
-        if not path.name.startswith(("libcuda.", "libnvidia"))
-    ] == []
+    assert foreign_libraries(home, prefix) == []
     if "cuDNN" in result.stdout:
+        assert len(nccl) == 1
+        assert re.search(rf"NCCL +{nccl[0].split('-')[1]}\n", result.stdout)
         # Only a GPU makes cuDNN load these.
         for name in (
             "cudnn_engines_precompiled",
@@ -126,6 +127,50 @@ def test_a_moved_installation_trains(home):
             "nvrtc-builtins",
         ):
             assert list(prefix.glob(f"lib/mplan/lib{name}.so.*"))
+
+
+@pytest.mark.gpu
+def test_an_installation_trains_on_a_gpu(home):
+    subprocess.run(["cmake", "--install", BIN.parent, "--prefix", home / "first"], check=True)
+    prefix = (home / "first").rename(home / "moved")
+    settings = {
+        "train.precision": "bf16",
+        "cluster.nodes": 2,
+        "cluster.gpus_per_node": 2,
+        "parallel.tensor": 2,
+    }
+    write_config(home, TINY_LLAMA | settings | {"model.head_size": 32})
+    result = as_user(
+        home,
+        """
+        mplan compile run.toml -o plan.pb
+        mrun plan.pb --local --share-gpu --device cuda --metrics metrics.jsonl
+        """,
+        PATH=f"{prefix}/bin:/usr/bin:/bin",
+        **trace_loading(home),
+    )
+    print(result.stdout)
+    assert "NCCL holds" in result.stdout
+    assert "slow path" not in result.stdout
+    assert len([record for record in read_metrics(home / "metrics.jsonl") if "loss" in record]) == 3
+    assert foreign_libraries(home, prefix) == []
+
+
+@pytest.mark.parametrize(("release", "winner"), [(b"GLIBCXX_3.4.99\0", "module"), (b"", "lib/mplan")])
+def test_the_newer_libstdcxx_is_loaded_for_network_plugins(home, release, winner):
+    needs = subprocess.run(["ldd", BIN / "mrun"], capture_output=True, text=True, check=True).stdout
+    library = Path(re.search(r"libstdc\+\+\S* => (.*) \(", needs)[1])
+    for folder, ending in (("lib/mplan", b""), ("module", release)):
+        (home / folder).mkdir(parents=True)
+        (home / folder / library.name).write_bytes(library.read_bytes() + ending)
+    (home / "bin").mkdir()
+    shutil.copy(BIN / "mrun", home / "bin")
+    folders = f"{home}/module:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    variables = os.environ | trace_loading(home) | {"LD_LIBRARY_PATH": folders}
+    subprocess.run([home / "bin/mrun", "--help"], env=variables, capture_output=True, check=True)
+    (log,) = home.glob("loading.*")
+    last = re.findall(r"calling init: (.*libstdc\+\+.*)", log.read_text())[-1]
+    assert Path(last).resolve() == home / winner / library.name
 
 
 def test_the_container_recipes_name_files_that_exist():
