@@ -244,6 +244,8 @@ def test_a_hang_report_names_the_op_its_layer_and_the_micro_batch(tmp_path, job,
     # With many layers, nearly all of a step's collectives belong to one.
     settings = TWO | ENDLESS | {"parallel.tensor": 2, "model.layers": 20, "train.global_batch": 4}
     settings |= {"parallel.timeout_seconds": 2 if device == "cpu" else 15, "train.precision": "bf16"}
+    # Within a node, a frozen rank's GPU would still finish the blocks that it was given.
+    settings |= {"cluster.nodes": 2, "cluster.gpus_per_node": 1}
     shared = ["--device", "cuda", "--share-gpu"] if device == "cuda" else []
     plan = compile_plan(tmp_path, settings)
     report = r"rank 0 on .*: waiting in the [a-z-]+ `(d_)?layers\.\d+\.\S+` over tp, in `.*`, micro-batch \d+"
