@@ -7,10 +7,10 @@
 #include <string_view>
 
 #include "runtime/device/device.h"
+#include "runtime/selftest/kernels/expert_ops.h"
+#include "runtime/selftest/kernels/fp8_ops.h"
 #include "schema/error.h"
 #include "schema/operands.h"
-#include "tests/runtime/kernels/cuda/expert_ops.h"
-#include "tests/runtime/kernels/cuda/fp8_ops.h"
 
 namespace mplan {
 namespace {

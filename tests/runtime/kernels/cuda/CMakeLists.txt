@@ -1,9 +1,3 @@
-# Apart from the tests, because they fill and compare gigabytes and so must be optimised.
-mplan_library(cuda_cases
-  SOURCES case.cc compare.cc expert_ops.cc fp8_ops.cc ops.cc
-  PUBLIC mrun_device
-  PRIVATE mrun_cuda mrun_reference)
-
 mplan_test(cuda_kernel_test GPU_BUT "OpenGpu.*"
   SOURCES device_test.cc documents_test.cc experts_test.cc fp8_test.cc head_norm_test.cc kernels_test.cc
           libraries_test.cc own_products_test.cc taps_test.cc

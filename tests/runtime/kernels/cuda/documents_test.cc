@@ -1,4 +1,5 @@
 // What the ends of documents change, against the twins.
+#include "runtime/selftest/kernels/setup_ops.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
 
 namespace mplan {
@@ -13,14 +14,7 @@ TEST_F(UntypedDocuments, Find) {
       Case c(pb::F32);
       c.Join(pb::CONTEXT, member, members);
       const int64_t length = members == 1 ? 1201 : 1200;
-      pb::FindDocuments& op = *c.AddOp().mutable_find_documents();
-      op.set_samples(c.Poisoned(pb::I32, {3, length + 1}));
-      for (int64_t cell = 0; cell < 3 * (length + 1); ++cell)
-        c.Set(op.samples(), cell % 3, cell / 3, static_cast<double>(c.random()() % vocab));
-      op.set_positions(c.Poisoned(pb::I32, {3 * length / members, 1}));
-      op.set_ends(c.Poisoned(pb::F32, {3 * length / members, 1}));
-      op.set_end_token(1);
-      op.set_context_axis(pb::CONTEXT);
+      AddFindDocuments(c, length, vocab);
       EXPECT_EQ(Faults(*gpu_, c), "") << member << " of " << members << ", vocabulary " << vocab;
     }
   }
@@ -55,18 +49,7 @@ class AttentionInDocuments : public GpuTest {
                        Expectation expected) {
     Case c(type);
     c.plan.mutable_training()->set_deterministic(expected.repeats);
-    const TensorId positions = c.Poisoned(pb::I32, {size.batch * size.queries, 1});
-    for (int64_t row = 0, position = 0; row < size.batch * size.queries; ++row, ++position) {
-      if (row % size.queries == 0 || c.random()() % mean_length == 0) position = 0;
-      c.Set(positions, row, 0, static_cast<double>(position));
-    }
-    pb::Attention& forward = AddAttention(c, size);
-    pb::AttentionBackward& backward = AddAttentionBackward(c, size, forward);
-    forward.set_document_positions(positions);
-    backward.set_document_positions(positions);
-    forward.set_workspace(c.Workspace(AttentionWorkspaceBytes(size) + DocumentMaskBytes(size)));
-    backward.set_workspace(
-        c.Workspace(AttentionBackwardWorkspaceBytes(size, expected.repeats) + DocumentMaskBytes(size)));
+    AddAttentionInDocuments(c, size, mean_length);
     // cuDNN rounds the softmax and its gradient to 16 bits on their way to the next product.
     expected.slack = 3;
     return Faults(*gpu_, c, expected);

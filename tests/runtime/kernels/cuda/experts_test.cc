@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "tests/runtime/kernels/cuda/expert_ops.h"
+#include "runtime/selftest/kernels/expert_ops.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
 
 namespace mplan {
@@ -133,25 +133,6 @@ TEST_P(Rows, ActivationsOfTheUsedRows) {
 }
 
 // ---- Grouped products ----
-
-// A workspace that is too small for Hopper's kernels selects those for Ampere.
-void ShrinkWorkspaces(Case& c) {
-  for (pb::Op& op : *c.program().mutable_blocks(0)->mutable_ops()) {
-    if (op.has_grouped_gemm()) {
-      op.mutable_grouped_gemm()->set_workspace(c.Workspace(1));
-    } else {
-      const TensorId d_bias = op.grouped_weight_gradient().d_bias();
-      const int64_t sums = d_bias != kNoTensor ? Elements(c.tensor(d_bias)) : 1;
-      op.mutable_grouped_weight_gradient()->set_workspace(c.Workspace(4 * kMaxGroupPartialSums * sums));
-    }
-  }
-}
-
-void AddGroupedLayer(Case& c, const GroupedSize& size, Options options) {
-  AddGroupedGemm(c, size, options);
-  AddGroupedGemmBackward(c, size);
-  AddGroupedWeightGradient(c, size, options);
-}
 
 class Grouped : public TypedGpuTest {
  protected:

@@ -7,8 +7,8 @@
 #include <memory>
 #include <string>
 
-#include "tests/runtime/kernels/cuda/compare.h"
-#include "tests/runtime/kernels/cuda/ops.h"
+#include "runtime/selftest/kernels/compare.h"
+#include "runtime/selftest/kernels/ops.h"
 
 namespace mplan {
 

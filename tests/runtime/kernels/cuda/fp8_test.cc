@@ -1,9 +1,9 @@
 #include <array>
 #include <cmath>
 
-#include "schema/fp8_scale.h"
+#include "runtime/selftest/kernels/fp8_ops.h"
+#include "runtime/selftest/kernels/judges.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
-#include "tests/runtime/kernels/cuda/fp8_ops.h"
 
 namespace mplan {
 namespace {
@@ -44,32 +44,11 @@ TEST_F(Fp8Casts, Transpose) {
     EXPECT_EQ(FaultsOf(pb::BF16, [&](Case& c) { AddTranspose(c, shape); }), "");
 }
 
-TensorId ResultOf(const pb::Op& op) {
-  if (op.has_norm()) return op.norm().out();
-  if (op.has_rope()) return op.rope().out();
-  return op.has_activation() ? op.activation().out() : op.activation_backward().d_x();
-}
-
-// A twin's last bit can fall the other way, which FP8 would magnify. So a fused kernel is compared with
-// the plain one, which has its own test, followed by a Quantize.
 void ExpectFusionChangesNoBit(Device& gpu, const std::function<void(Case&)>& build) {
-  Case apart(pb::BF16);
-  Case fused(pb::BF16);
-  build(apart);
-  build(fused);
-  FuseCast(fused);
-  const pb::Op& op = fused.ops()[0];
-  const pb::Quantize& cast = AddQuantize(apart, ResultOf(apart.ops()[0]), fused.tensor(ResultOf(op)).dtype());
-  const Image expected = BoundCase(gpu, apart).Run();
-  const Image ours = BoundCase(gpu, fused).Run(/*as_graph=*/true);
-  EXPECT_TRUE(fused.Values(ours, ResultOf(op)) == apart.Values(expected, cast.out()));
-  // At most one of each is present.
-  const TensorId maximum = op.norm().maximum() + op.activation().maximum() +
-                           op.activation_backward().maximum() + op.rope().maximum();
-  const TensorId transposed =
-      op.activation().transposed() + op.activation_backward().transposed() + op.rope().transposed();
-  EXPECT_EQ(fused.First<float>(ours, maximum), apart.First<float>(expected, cast.maximum()));
-  EXPECT_TRUE(op.has_norm() || fused.Values(ours, transposed) == apart.Values(expected, cast.transposed()));
+  Case c(pb::BF16);
+  build(c);
+  AddFusedAndApart(c);
+  EXPECT_EQ(FusionFaults(gpu, c), "");
 }
 
 TEST_F(Fp8Casts, FusedIntoTheirProducers) {
@@ -104,11 +83,7 @@ TEST_F(Fp8Casts, AMaximumNeverFalls) {
 
 TEST_F(Fp8Casts, ScalesAreFilledAndUpdated) {
   Case c(pb::BF16);
-  pb::Fill& fill = *c.AddOp().mutable_fill();
-  fill.set_out(c.Poisoned(pb::F32, {300, kFp8ScaleFloats}));
-  for (const float value : {1.0F, 3.0F, 0.0F, 224.0F, 2.0F, 1.0F, 900.0F, 3584.0F, 4.0F, 0.0F, 7.0F, 224.0F})
-    fill.add_values(value);
-  c.AddOp().mutable_update_scales()->set_scales(fill.out());
+  AddScales(c);
   EXPECT_EQ(Faults(*gpu_, c), "");
 }
 

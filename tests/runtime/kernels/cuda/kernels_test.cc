@@ -4,6 +4,7 @@
 
 #include "runtime/kernels/random.h"
 #include "runtime/kernels/update_rule.h"
+#include "runtime/selftest/kernels/setup_ops.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
 
 namespace mplan {
@@ -222,33 +223,7 @@ TEST_P(Kernels, AdamW) {
 
 TEST_P(Kernels, Initialize) {
   for (const int member : {0, 1}) {
-    ExpectMatch([member](Case& c) {
-      c.Join(pb::TENSOR, member, 2);
-      c.Join(pb::DATA, member, 2);
-      pb::Bucket& bucket = *c.program().add_buckets();
-      bucket.set_weights(c.Poisoned({1, 700}));
-      bucket.set_shard_axis(pb::DATA);
-      for (const bool by_rows : {true, false}) {
-        pb::Piece& piece = *bucket.add_pieces();
-        piece.set_parameter(c.plan.parameters_size());
-        piece.set_offset(by_rows ? 3 : 300);
-        piece.set_rows(by_rows ? 10 : 19);
-        piece.set_cols(by_rows ? 26 : 13);
-        piece.set_row_axis(by_rows ? pb::TENSOR : pb::AXIS_NONE);
-        piece.set_col_axis(by_rows ? pb::AXIS_NONE : pb::TENSOR);
-        pb::Parameter& parameter = *c.plan.add_parameters();
-        parameter.set_rows(19);
-        parameter.set_cols(26);
-        parameter.set_mean(by_rows ? 0 : 0.5);
-        parameter.set_deviation(0.25);
-        parameter.set_key(by_rows ? 7 : 8);
-        parameter.set_uniform(by_rows == (member == 0));
-      }
-      c.AddOp().mutable_initialize()->set_out(bucket.weights());
-      pb::Initialize& shard = *c.AddOp().mutable_initialize();
-      shard.set_out(c.Poisoned(pb::F32, {1, 350}));
-      shard.set_shard_only(true);
-    });
+    ExpectMatch([member](Case& c) { AddInitialize(c, member); });
   }
 }
 
@@ -266,15 +241,7 @@ TEST_P(Kernels, ZeroAndCopy) {
 
 TEST_P(Kernels, CopyOfTiles) {
   for (const Shape tile : {Shape{1, 1}, Shape{3, 5}, Shape{2, 16}}) {
-    ExpectMatch([tile](Case& c) {
-      pb::Copy& copy = *c.AddOp().mutable_copy();
-      copy.set_out(c.Poisoned({20 * tile.rows, 15 * tile.cols}));
-      c.gap = 8;
-      copy.set_x(c.Normal({50 * tile.rows, 6 * tile.cols}));
-      copy.set_tile_rows(tile.rows);
-      copy.set_tile_cols(tile.cols);
-      for (int i = 0; i < 300; ++i) copy.add_sources(i * 7 % 300);
-    });
+    ExpectMatch([tile](Case& c) { AddCopyOfTiles(c, tile); });
   }
 }
 
@@ -285,15 +252,7 @@ TEST_F(UntypedKernels, SplitBatch) {
     Case c(pb::F32);
     c.Join(pb::CONTEXT, member, members);
     const int64_t length = members == 1 ? 301 : 300;
-    pb::SplitBatch& op = *c.AddOp().mutable_split_batch();
-    op.set_samples(c.Normal(pb::I32, {3, length + 1}, 25000, 5000));
-    op.set_sample_ids(c.Ids(pb::I64, 3, int64_t{1} << 33));
-    const Shape column{3 * length / members, 1};
-    op.set_tokens(c.Poisoned(pb::I32, column));
-    op.set_labels(c.Poisoned(pb::I32, column));
-    op.set_positions(c.Poisoned(pb::I32, column));
-    op.set_token_ids(c.Poisoned(pb::I64, column));
-    op.set_context_axis(pb::CONTEXT);
+    AddSplitBatch(c, length);
     EXPECT_EQ(Faults(*gpu_, c), "") << member << " of " << members;
   }
 }
@@ -301,10 +260,7 @@ TEST_F(UntypedKernels, SplitBatch) {
 TEST_F(UntypedKernels, RopeTable) {
   for (const Shape shape : {Shape{1, 2}, Shape{131072, 10}, Shape{4096, 128}}) {
     Case c(pb::F32);
-    pb::RopeTable& op = *c.AddOp().mutable_rope_table();
-    op.set_out(c.Poisoned(shape));
-    for (int i = 0; i < shape.cols; i += 2)
-      op.add_frequencies(std::pow(1e4F, static_cast<float>(-i) / static_cast<float>(shape.cols)));
+    AddRopeTable(c, shape);
     EXPECT_EQ(Faults(*gpu_, c), "");
   }
 }

@@ -1,21 +1,15 @@
 // The kernels of a capture against their twins, and its copies beside the main stream.
 #include <gmock/gmock.h>
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "runtime/selftest/kernels/expert_ops.h"
 #include "schema/units.h"
-#include "tests/runtime/kernels/cuda/expert_ops.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
 
 namespace mplan {
 namespace {
-
-struct Grouping {
-  RouterSize router;
-  int64_t groups = 1;
-};
 
 // Tiny, ragged, whole warps of tokens, shared sequences, and many experts.
 constexpr std::array<Grouping, 5> kGroupings = {{{{1, 1, 2, 1}, 1},
@@ -23,26 +17,6 @@ constexpr std::array<Grouping, 5> kGroupings = {{{{1, 1, 2, 1}, 1},
                                                  {{2, 1024, 16, 2}, 64},
                                                  {{3, 50, 33, 3, 3}, 2},
                                                  {{2, 32, 1000, 16}, 2}}};
-
-pb::SumRouter& AddSumRouter(Case& c, Grouping size, pb::SumRouter::Term term, bool bias) {
-  const int64_t experts = size.router.experts;
-  pb::SumRouter& op = *c.AddOp().mutable_sum_router();
-  op.set_logits(c.Normal(pb::F32, {size.router.tokens(), experts}, 1, 2));
-  if (bias) op.set_bias(c.Normal({1, experts}));
-  op.set_out(c.Poisoned(pb::F32, {size.groups, term == pb::SumRouter::ENTROPY ? 1 : experts}));
-  op.set_term(term);
-  return op;
-}
-
-pb::TopLogits& AddTopLogits(Case& c, Shape logits, int64_t count, int64_t vocab) {
-  pb::TopLogits& op = *c.AddOp().mutable_top_logits();
-  op.set_logits(c.Normal(logits));
-  op.set_values(c.Poisoned({logits.rows, count}));
-  op.set_columns(c.Poisoned(pb::I32, {logits.rows, count}));
-  op.set_vocab(vocab);
-  op.set_vocab_axis(pb::TENSOR);
-  return op;
-}
 
 using Taps = TypedGpuTest;
 INSTANTIATE_TEST_SUITE_P(Capture, Taps, testing::Values(pb::F32, pb::BF16, pb::F16), TypeName);
@@ -94,14 +68,7 @@ TEST_F(CaptureKernels, NanIsTheWorstLogit) {
 TEST_F(CaptureKernels, CountChoices) {
   for (const auto& [router, groups] : kGroupings) {
     Case c(pb::F32);
-    pb::AssignRows& assignment = AddAssignRows(c, router);
-    assignment.set_capacity(std::max<int64_t>(router.seq_length * router.top_k / router.experts, 1));
-    pb::CountChoices& op = *c.AddOp().mutable_count_choices();
-    op.set_choices(assignment.choices());
-    op.set_token_ids(assignment.token_ids());
-    op.set_rows(assignment.rows());
-    op.set_chosen(c.Poisoned(pb::I32, {groups, router.experts}));
-    op.set_kept(c.Poisoned(pb::I32, {groups, router.experts}));
+    AddCountChoices(c, {router, groups});
     EXPECT_EQ(Faults(*gpu_, c), "") << router.experts << " experts";
   }
 }

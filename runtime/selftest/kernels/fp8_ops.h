@@ -1,7 +1,7 @@
 // The FP8 ops, for a bf16 case.
 #pragma once
 
-#include "tests/runtime/kernels/cuda/ops.h"
+#include "runtime/selftest/kernels/ops.h"
 
 namespace mplan {
 
@@ -16,5 +16,10 @@ pb::Transpose& AddTranspose(Case& c, Shape shape);
 void FuseCast(Case& c, Layouts layouts = {});
 // `a` has that format, and `b` is E4M3.
 pb::Gemm& AddFp8Gemm(Case& c, GemmSize size, pb::DType format, pb::DType out_type, Options options = {});
+
+// Fills a table of scales, and updates it.
+void AddScales(Case& c);
+// Follows the case's only op with a copy that has a fused cast, and then with a Quantize of its own result.
+void AddFusedAndApart(Case& c);
 
 }  // namespace mplan

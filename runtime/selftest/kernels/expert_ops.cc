@@ -1,4 +1,4 @@
-#include "tests/runtime/kernels/cuda/expert_ops.h"
+#include "runtime/selftest/kernels/expert_ops.h"
 
 #include <algorithm>
 #include <cmath>
@@ -229,6 +229,46 @@ TensorId AddCount(Case& c, int64_t count) {
   const TensorId id = c.Poisoned(pb::I32, {1, 1});
   c.Set(id, 0, 0, static_cast<double>(count));
   return id;
+}
+
+void ShrinkWorkspaces(Case& c) {
+  for (pb::Op& op : *c.program().mutable_blocks(0)->mutable_ops()) {
+    if (op.has_grouped_gemm()) {
+      op.mutable_grouped_gemm()->set_workspace(c.Workspace(1));
+    } else {
+      const TensorId d_bias = op.grouped_weight_gradient().d_bias();
+      const int64_t sums = d_bias != kNoTensor ? Elements(c.tensor(d_bias)) : 1;
+      op.mutable_grouped_weight_gradient()->set_workspace(c.Workspace(4 * kMaxGroupPartialSums * sums));
+    }
+  }
+}
+
+void AddGroupedLayer(Case& c, const GroupedSize& size, Options options) {
+  AddGroupedGemm(c, size, options);
+  AddGroupedGemmBackward(c, size);
+  AddGroupedWeightGradient(c, size, options);
+}
+
+pb::SumRouter& AddSumRouter(Case& c, Grouping size, pb::SumRouter::Term term, bool bias) {
+  const int64_t experts = size.router.experts;
+  pb::SumRouter& op = *c.AddOp().mutable_sum_router();
+  op.set_logits(c.Normal(pb::F32, {size.router.tokens(), experts}, 1, 2));
+  if (bias) op.set_bias(c.Normal({1, experts}));
+  op.set_out(c.Poisoned(pb::F32, {size.groups, term == pb::SumRouter::ENTROPY ? 1 : experts}));
+  op.set_term(term);
+  return op;
+}
+
+void AddCountChoices(Case& c, Grouping size) {
+  const auto [router, groups] = size;
+  pb::AssignRows& assignment = AddAssignRows(c, router);
+  assignment.set_capacity(std::max<int64_t>(router.seq_length * router.top_k / router.experts, 1));
+  pb::CountChoices& op = *c.AddOp().mutable_count_choices();
+  op.set_choices(assignment.choices());
+  op.set_token_ids(assignment.token_ids());
+  op.set_rows(assignment.rows());
+  op.set_chosen(c.Poisoned(pb::I32, {groups, router.experts}));
+  op.set_kept(c.Poisoned(pb::I32, {groups, router.experts}));
 }
 
 }  // namespace mplan

@@ -1,4 +1,4 @@
-#include "tests/runtime/kernels/cuda/ops.h"
+#include "runtime/selftest/kernels/ops.h"
 
 #include <cmath>
 
@@ -249,6 +249,69 @@ pb::AdamW& AddAdamW(Case& c, int64_t count, bool skipped) {
   if (c.dtype != pb::F32) op.set_weights(c.Normal(shape));
   op.set_weight_decay(0.1F);
   return op;
+}
+
+void AddHeadNorms(Case& c, HeadsSize heads, Options options) {
+  const Shape vector{1, heads.size};
+  pb::HeadNorm forward;
+  pb::HeadNormBackward backward;
+  if (heads.queries > 0) {
+    forward.set_query_gain(c.Normal(vector));
+    backward.set_d_query_gain(c.Total(pb::F32, vector));
+    if (options.centred) forward.set_query_shift(c.Normal(vector));
+    if (options.centred) backward.set_d_query_shift(c.Total(pb::F32, vector));
+  }
+  if (heads.keys > 0) {
+    forward.set_key_gain(c.Normal(vector));
+    backward.set_d_key_gain(c.Total(pb::F32, vector));
+    if (options.centred) forward.set_key_shift(c.Normal(vector));
+    if (options.centred) backward.set_d_key_shift(c.Total(pb::F32, vector));
+  }
+  forward.set_x(c.Normal(c.dtype, heads.shape(), 0.5));
+  forward.set_out(c.Poisoned(heads.shape()));
+  pb::HeadNormShape& shape = *forward.mutable_shape();
+  shape.set_query_heads(heads.queries);
+  shape.set_key_heads(heads.keys);
+  shape.set_head_size(heads.size);
+  shape.set_centred(options.centred);
+  shape.set_epsilon(0.01F);
+
+  backward.set_d_out(c.Normal(heads.shape()));
+  backward.set_x(forward.x());
+  backward.set_query_gain(forward.query_gain());
+  backward.set_key_gain(forward.key_gain());
+  backward.set_d_x(options.in_place ? backward.d_out() : c.Poisoned(heads.shape()));
+  backward.set_workspace(
+      c.Workspace(NormBackwardWorkspaceBytes(heads.rows * (heads.queries + heads.keys), heads.size)));
+  *backward.mutable_shape() = shape;
+  *c.AddOp().mutable_head_norm() = std::move(forward);
+  *c.AddOp().mutable_head_norm_backward() = std::move(backward);
+}
+
+pb::TopLogits& AddTopLogits(Case& c, Shape logits, int64_t count, int64_t vocab) {
+  pb::TopLogits& op = *c.AddOp().mutable_top_logits();
+  op.set_logits(c.Normal(logits));
+  op.set_values(c.Poisoned({logits.rows, count}));
+  op.set_columns(c.Poisoned(pb::I32, {logits.rows, count}));
+  op.set_vocab(vocab);
+  op.set_vocab_axis(pb::TENSOR);
+  return op;
+}
+
+void AddAttentionInDocuments(Case& c, AttentionSize size, uint64_t mean_length) {
+  const bool deterministic = c.plan.training().deterministic();
+  const TensorId positions = c.Poisoned(pb::I32, {size.batch * size.queries, 1});
+  for (int64_t row = 0, position = 0; row < size.batch * size.queries; ++row, ++position) {
+    if (row % size.queries == 0 || c.random()() % mean_length == 0) position = 0;
+    c.Set(positions, row, 0, static_cast<double>(position));
+  }
+  pb::Attention& forward = AddAttention(c, size);
+  pb::AttentionBackward& backward = AddAttentionBackward(c, size, forward);
+  forward.set_document_positions(positions);
+  backward.set_document_positions(positions);
+  forward.set_workspace(c.Workspace(AttentionWorkspaceBytes(size) + DocumentMaskBytes(size)));
+  backward.set_workspace(
+      c.Workspace(AttentionBackwardWorkspaceBytes(size, deterministic) + DocumentMaskBytes(size)));
 }
 
 }  // namespace mplan

@@ -1,4 +1,4 @@
-#include "tests/runtime/kernels/cuda/case.h"
+#include "runtime/selftest/kernels/case.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

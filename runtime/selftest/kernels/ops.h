@@ -1,8 +1,8 @@
 // Each of these adds an op, with random inputs and poisoned outputs, to a case.
 #pragma once
 
+#include "runtime/selftest/kernels/case.h"
 #include "schema/workspace.h"
-#include "tests/runtime/kernels/cuda/case.h"
 
 namespace mplan {
 
@@ -50,5 +50,23 @@ pb::CrossEntropy& AddCrossEntropy(Case& c, Shape logits, int vocab, Options opti
 pb::ColumnSum& AddColumnSum(Case& c, Shape shape);
 pb::SumSquares& AddSumSquares(Case& c, int64_t count);
 pb::AdamW& AddAdamW(Case& c, int64_t count, bool skipped = false);
+
+struct HeadsSize {
+  int64_t rows = 0;
+  int queries = 0;
+  int keys = 0;
+  int size = 0;
+
+  // As many value heads as key heads pass through.
+  Shape shape() const { return {rows, int64_t{queries + 2 * keys} * size}; }
+};
+
+// The forward pass and the backward.
+void AddHeadNorms(Case& c, HeadsSize heads, Options options);
+
+pb::TopLogits& AddTopLogits(Case& c, Shape logits, int64_t count, int64_t vocab);
+
+// Both passes, over documents of that mean length.
+void AddAttentionInDocuments(Case& c, AttentionSize size, uint64_t mean_length);
 
 }  // namespace mplan

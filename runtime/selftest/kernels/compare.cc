@@ -1,4 +1,4 @@
-#include "tests/runtime/kernels/cuda/compare.h"
+#include "runtime/selftest/kernels/compare.h"
 
 #include <fmt/format.h>
 

@@ -1,4 +1,6 @@
-#include "tests/runtime/kernels/cuda/fp8_ops.h"
+#include "runtime/selftest/kernels/fp8_ops.h"
+
+#include "schema/fp8_scale.h"
 
 namespace mplan {
 namespace {
@@ -27,6 +29,12 @@ void SetResults(Case& c, auto& op, Shape shape, pb::DType format, Layouts layout
   SetScale(c, op, format);
   op.set_out(layouts.plain ? c.Poisoned(format, shape) : kNoTensor);
   op.set_transposed(Transposed(c, shape, format, layouts));
+}
+
+TensorId ResultOf(const pb::Op& op) {
+  if (op.has_norm()) return op.norm().out();
+  if (op.has_rope()) return op.rope().out();
+  return op.has_activation() ? op.activation().out() : op.activation_backward().d_x();
 }
 
 }  // namespace
@@ -72,6 +80,21 @@ pb::Gemm& AddFp8Gemm(Case& c, GemmSize size, pb::DType format, pb::DType out_typ
   op.set_b_unit(Scalar(c, 0.125F));
   op.set_fast_sums(format == pb::E4M3);
   return op;
+}
+
+void AddScales(Case& c) {
+  pb::Fill& fill = *c.AddOp().mutable_fill();
+  fill.set_out(c.Poisoned(pb::F32, {300, kFp8ScaleFloats}));
+  for (const float value : {1.0F, 3.0F, 0.0F, 224.0F, 2.0F, 1.0F, 900.0F, 3584.0F, 4.0F, 0.0F, 7.0F, 224.0F})
+    fill.add_values(value);
+  c.AddOp().mutable_update_scales()->set_scales(fill.out());
+}
+
+void AddFusedAndApart(Case& c) {
+  const pb::Op producer = c.ops()[0];
+  c.AddOp() = producer;
+  FuseCast(c);
+  AddQuantize(c, ResultOf(producer), c.tensor(ResultOf(c.ops()[1])).dtype());
 }
 
 }  // namespace mplan

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/device/device.h"
-#include "tests/runtime/kernels/cuda/case.h"
+#include "runtime/selftest/kernels/case.h"
 
 namespace mplan {
 

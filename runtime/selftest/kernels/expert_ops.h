@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "tests/runtime/kernels/cuda/ops.h"
+#include "runtime/selftest/kernels/ops.h"
 
 namespace mplan {
 
@@ -64,5 +64,19 @@ pb::GroupedWeightGradient& AddGroupedWeightGradient(Case& c, const GroupedSize& 
 
 // An I32 [1, 1].
 TensorId AddCount(Case& c, int64_t count);
+
+// Both products and the weights' gradient.
+void AddGroupedLayer(Case& c, const GroupedSize& size, Options options);
+// A workspace that is too small for Hopper's kernels selects those for Ampere.
+void ShrinkWorkspaces(Case& c);
+
+struct Grouping {
+  RouterSize router;
+  int64_t groups = 1;
+};
+
+pb::SumRouter& AddSumRouter(Case& c, Grouping size, pb::SumRouter::Term term, bool bias);
+// After the AssignRows that it counts.
+void AddCountChoices(Case& c, Grouping size);
 
 }  // namespace mplan
