@@ -32,9 +32,15 @@ include("${PROJECT_SOURCE_DIR}/cmake/EmbedPage.cmake")
 mplan_embed_page("${CMAKE_CURRENT_SOURCE_DIR}/report/page" "${CMAKE_CURRENT_BINARY_DIR}/embedded/report/page.inc")
 set_source_files_properties(report/html.cc PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}/embedded")
 
+mplan_library(mplan_selftest
+  SOURCES selftest/suite.cc selftest/trials.cc
+  PUBLIC mplan_compiler mplan_selftest_suite
+  PRIVATE mplan_verify)
+
 mplan_program(mplan
-  SOURCES cli/check_formats.cc cli/commands.cc cli/explain.cc cli/import_command.cc cli/main.cc cli/tune.cc
-  PRIVATE mplan_compiler mplan_import mplan_verify CLI11::CLI11 nlohmann_json::nlohmann_json)
+  SOURCES cli/check_formats.cc cli/commands.cc cli/explain.cc cli/import_command.cc cli/main.cc
+          cli/selftest_command.cc cli/tune.cc
+  PRIVATE mplan_compiler mplan_import mplan_selftest mplan_verify CLI11::CLI11 nlohmann_json::nlohmann_json)
 file(GLOB toml_version_header "${MPLAN_TOML_INCLUDE_DIR}/toml++/impl/version.h*")
 list(GET toml_version_header -1 toml_version_header)
 file(STRINGS "${toml_version_header}" toml_version REGEX "define TOML_LIB_")

@@ -22,4 +22,6 @@ mplan_library(mplan_schema
   PRIVATE nlohmann_json::nlohmann_json)
 mplan_precompile(mplan_schema)
 
+mplan_library(mplan_selftest_suite SOURCES selftest_suite.cc PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+
 add_subdirectory(cli)

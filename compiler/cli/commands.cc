@@ -158,6 +158,21 @@ int RunDump(const ConfigSource& source, const std::string& after_pass) {
   return config ? 0 : kExitFailed;
 }
 
+void PrintJobScript(const pb::Plan& plan, ScriptOptions options) {
+  const bool is_contained = !plan.job().container_image().empty();
+  const bool finds_mrun = options.mrun.empty();
+  if (finds_mrun) options.mrun = std::filesystem::read_symlink("/proc/self/exe").replace_filename("mrun");
+  if (options.mrun.find('/') != std::string::npos) options.mrun = std::filesystem::absolute(options.mrun);
+  const std::string script = JobScript(plan, options);
+  Store(options.plan);
+  fmt::print("{}", script);
+
+  if (finds_mrun && (is_contained || !std::filesystem::exists(options.mrun))) {
+    fmt::print(stderr, "mplan: note: the script runs {}; if {} it elsewhere, say where with --mrun\n",
+               options.mrun, is_contained ? "the container has" : "the nodes have");
+  }
+}
+
 int RunSbatch(const ConfigSource& source, ScriptOptions options) {
   const bool is_plan = NamesPlan(source);
   Diagnostics diagnostics;
@@ -166,18 +181,7 @@ int RunSbatch(const ConfigSource& source, ScriptOptions options) {
   if (!plan) return kExitFailed;
   options.plan = CopyForJob(*plan, is_plan ? std::filesystem::absolute(source.name).parent_path()
                                            : std::filesystem::current_path());
-  const bool is_contained = !plan->job().container_image().empty();
-  const bool finds_mrun = options.mrun.empty();
-  if (finds_mrun) options.mrun = std::filesystem::read_symlink("/proc/self/exe").replace_filename("mrun");
-  if (options.mrun.find('/') != std::string::npos) options.mrun = std::filesystem::absolute(options.mrun);
-  const std::string script = JobScript(*plan, options);
-  Store(options.plan);
-  fmt::print("{}", script);
-
-  if (finds_mrun && (is_contained || !std::filesystem::exists(options.mrun))) {
-    fmt::print(stderr, "mplan: note: the script runs {}; if {} it elsewhere, say where with --mrun\n",
-               options.mrun, is_contained ? "the container has" : "the nodes have");
-  }
+  PrintJobScript(*plan, options);
   if (is_plan && plan->training().trial_seconds() > 0) {
     fmt::print(stderr, "mplan: warning: {} is a trial on random tokens, and ends after {}\n", source.name,
                FormatSeconds(plan->training().trial_seconds()));

@@ -15,6 +15,9 @@ void PrintDiagnostics(const Diagnostics& diagnostics);
 // The plan in a file or of a config, once it has passed the proof. Faults in a config are printed.
 std::optional<pb::Plan> LoadVerified(const ConfigSource& source);
 
+// Also stores the plan's copy, and finds mrun if the options do not name it.
+void PrintJobScript(const pb::Plan& plan, ScriptOptions options);
+
 int RunCompile(const ConfigSource& source, const std::string& output, bool force);
 int RunCheck(const std::vector<std::string>& configs, const std::vector<std::string>& overrides,
              const std::string& format, bool warnings_as_errors);

@@ -5,6 +5,7 @@
 #include "compiler/cli/commands.h"
 #include "compiler/cli/import_command.h"
 #include "compiler/cli/planning.h"
+#include "compiler/cli/selftest_command.h"
 #include "compiler/compile.h"
 #include "compiler/config/json_schema.h"
 #include "compiler/config/keys.h"
@@ -146,6 +147,11 @@ int Main(int argc, char** argv) {
   CLI::App* sbatch = add_command("sbatch", "Print the job script", true);
   AddScriptOptions(*sbatch, script);
   sbatch->callback([&] { status = RunSbatch(source, script); });
+
+  CLI::App* selftest =
+      takes_overrides(app.add_subcommand("selftest", "Print a job script that tests a cluster"));
+  AddScriptOptions(*selftest, script);
+  selftest->callback([&] { status = RunSelftest(source.overrides, script); });
 
   CLI::App* presets = app.add_subcommand("presets", "List the built-in models and clusters, or print one");
   presets->add_option("name", source.name, "The one to print");

@@ -153,7 +153,7 @@ std::string Array(std::string_view name, const Words& lines) {
 }
 
 // A plan's first bytes hold the hash that mrun checks the rest against.
-std::string NamePlan(const PlanCopy& copy) {
+std::string NamePlan(const PlanCopy& copy, const std::string& command) {
   constexpr size_t kHeadBytes = 24;
   std::string head;
   for (const char byte : copy.bytes.substr(0, kHeadBytes))
@@ -162,11 +162,11 @@ std::string NamePlan(const PlanCopy& copy) {
 # This job's own copy of its plan, which compiling again does not touch.
 plan={}
 if [[ $(od -An -v -tx1 -N{} "$plan" | tr -d ' \n') != {} ]]; then
-  echo "$plan is missing, or is not the plan that this script was written for; run 'mplan sbatch' again" >&2
+  echo "$plan is missing, or is not the plan that this script was written for; run 'mplan {}' again" >&2
   exit 1
 fi
 )sh",
-                     ShellQuote(copy.path.string()), kHeadBytes, head);
+                     ShellQuote(copy.path.string()), kHeadBytes, head, command);
 }
 
 std::string Exports(const pb::Job& job) {
@@ -272,6 +272,15 @@ fi
          fmt::format("\nstopped_early={}", kExitResumable) + std::string(kStartOverSsh);
 }
 
+std::string Opening(const pb::Plan& plan, const ScriptOptions& options) {
+  if (!options.runs_unscheduled || options.scheduler != "slurm") return options.preamble;
+  return fmt::format(
+      "{}\n# Outside Slurm, all ranks run on this machine, in no container.\nif [[ ! -v SLURM_JOB_ID ]]; "
+      "then{}"
+      "exec {} \"$plan\" --device {} --local \"$@\"\nfi\n",
+      options.preamble, Exports(plan.job()), ShellQuote(options.mrun), options.no_gpus ? "cpu" : "cuda");
+}
+
 }  // namespace
 
 std::string JobScript(const pb::Plan& plan, const ScriptOptions& options) {
@@ -284,9 +293,10 @@ std::string JobScript(const pb::Plan& plan, const ScriptOptions& options) {
         plan.checkpointing().margin_seconds(), limit);
   }
   return fmt::format(
-      "#!/bin/bash\n{}\n# Written by `mplan sbatch`. Its arguments go to mrun.\nset -euo "
+      "#!/bin/bash\n{}\n# Written by `mplan {}`. Its arguments go to mrun.\nset -euo "
       "pipefail\n{}{}",
-      Directives(plan, options), NamePlan(options.plan),
+      Directives(plan, options), options.command,
+      NamePlan(options.plan, options.command) + Opening(plan, options),
       options.scheduler == "slurm" ? SlurmBody(plan, options) : SshBody(plan, options));
 }
 

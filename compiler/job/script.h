@@ -12,6 +12,9 @@ struct ScriptOptions {
   PlanCopy plan;
   std::string mrun;  // As the nodes, or the container, find it.
   bool no_gpus = false;
+  std::string command = "sbatch";  // Of mplan, which wrote the script.
+  std::string preamble;            // Lines of bash that run before anything is started.
+  bool runs_unscheduled = false;   // Outside a Slurm job, it starts all ranks on its own machine.
 };
 
 // A bash script that asks the scheduler for the plan's nodes and trains there. It passes its own

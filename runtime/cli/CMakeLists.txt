@@ -3,6 +3,9 @@ mplan_program(mrun
           trial.cc
   PRIVATE mrun_calibrate mrun_capture mrun_cluster mrun_launch mrun_train CLI11::CLI11 ${CMAKE_DL_LIBS})
 
+target_sources(mrun PRIVATE selftest.cc)
+target_link_libraries(mrun PRIVATE mplan_selftest_suite mrun_selftest)
+
 mplan_library(mrun_libraries SOURCES libraries.cc PRIVATE fmt::fmt Torch::headers)
 target_link_libraries(mrun PRIVATE mrun_libraries)
 if(TARGET Gloo::gloo)

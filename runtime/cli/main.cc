@@ -5,6 +5,7 @@
 #include "runtime/cli/newer_libstdcxx.h"
 #include "runtime/cli/rehearse.h"
 #include "runtime/cli/run.h"
+#include "runtime/cli/selftest.h"
 #include "schema/cli/program.h"
 #include "schema/error.h"
 
@@ -41,6 +42,17 @@ void AddCaptureFlags(CLI::App& app, GivenCaptureFlags& given) {
     if (!flag.value_name.empty()) option->type_name(std::string(flag.value_name));
     option->group("Capture");
   }
+}
+
+void AddSelftestFlags(CLI::App& app, SelftestOptions& selftest) {
+  CLI::Option* suite =
+      app.add_option("--selftest", selftest.suite, "Run these checks, as the script of `mplan selftest` does")
+          ->type_name("FILE")
+          ->excludes("--rehearse", "--profile", "--stop-after", "--dump-tensors", "--metrics", "--calibrate");
+  suite->needs(app.add_option("--selftest-name", selftest.name, "The new folder that they work in")
+                   ->type_name("NAME")
+                   ->needs(suite));
+  selftest.versions = [&app] { return app.version(); };
 }
 
 int Main(int argc, char** argv) {
@@ -89,6 +101,8 @@ int Main(int argc, char** argv) {
       ->excludes("--rehearse", "--profile", "--stop-after", "--dump-tensors", "--metrics");
   app.add_flag("--force", options.force,
                "Write --metrics, --trace, --calibrate and --dump-tensors whatever their files hold");
+  SelftestOptions selftest;
+  AddSelftestFlags(app, selftest);
   AddCaptureFlags(app, options.capture);
   app.callback([&options] {
     if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
@@ -100,6 +114,7 @@ int Main(int argc, char** argv) {
       throw CLI::ExcludesError("--share-gpu", "--device cpu");
   });
   if (const auto status = ParseCommandLine(app, argc, argv, {.libraries = RuntimeLibraries})) return *status;
+  if (!selftest.suite.empty()) return RunSelftest(options, selftest);
   if (!options.rehearse) return RunPlan(options);
   Rehearse(options);
   return 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,8 @@
 #include "runtime/train/trainer.h"
 
 namespace mplan {
+
+struct CheckedRank;
 
 struct RunOptions {
   std::filesystem::path plan;
@@ -24,6 +27,7 @@ struct RunOptions {
   bool profile = false;
   std::filesystem::path trace = "trace.json";
   std::optional<std::filesystem::path> calibrate;  // The cluster profile to write, instead of training.
+  std::function<void(const CheckedRank&)> check;   // A part of the self-test, instead of either.
 };
 
 }  // namespace mplan

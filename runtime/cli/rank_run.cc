@@ -12,6 +12,7 @@
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/requeue.h"
 #include "runtime/launch/stop_signals.h"
+#include "runtime/selftest/rank_checks.h"
 #include "runtime/train/resume.h"
 #include "schema/error.h"
 
@@ -28,6 +29,7 @@ std::string DescribeJob(const Seat& seat) {
 int RankRun::Run(const pb::Plan& plan, Team* team) {
   RequireWorldSize(seat_, plan, ReadEnvironment());
   const Rank& rank = rank_.emplace(plan, seat_.rank);
+  if (options_.check) return RunCheck(team);
   RequireOutputs(options_, seat_.rank);
   if (options_.calibrate) return RunCalibration(team);
   // What a user can have got wrong comes before what is slow.
@@ -82,6 +84,22 @@ int RankRun::Run(const pb::Plan& plan, Team* team) {
     WriteTrace(rank, step, TracePath(options_.trace, seat_.rank));
   }
   return ending == Ending::kStoppedEarly ? kExitResumable : 0;
+}
+
+int RankRun::RunCheck(Team* team) {
+  progress_.Enter({.activity = "opening its device"});
+  chosen_ = ChooseDevice(*rank_, seat_, options_.device);
+  options_.check({.rank = *rank_,
+                  .seat = seat_,
+                  .chosen = chosen_,
+                  .shares_gpu = options_.device.share_gpu,
+                  .team = team,
+                  .progress = progress_,
+                  .connect = [this, team]() -> Collectives& {
+                    Connect(*team);
+                    return *collectives_;
+                  }});
+  return 0;
 }
 
 void RankRun::CloseAfterFailure() {

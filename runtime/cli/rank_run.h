@@ -25,6 +25,7 @@ class RankRun {
 
  private:
   void CloseFiles();
+  int RunCheck(Team* team);
   int RunCalibration(Team* team);
   // Rank 0 gets the summary's lines on the cluster.
   std::string Connect(Team& team);

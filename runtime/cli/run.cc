@@ -26,7 +26,7 @@ constexpr auto kTimeToStoreRows = std::chrono::seconds(2);
 
 // Ranks compare hashes, so one that profiles must not pass for one that trains.
 StoredPlan LoadPlanFor(const RunOptions& options) {
-  if (options.calibrate) return PlanCalibration(options.plan);
+  if (options.calibrate || options.check) return PlanCalibration(options.plan);
   StoredPlan stored = LoadPlan(options.plan);
   if (!options.profile) return stored;
   return {.plan = ForTrial(std::move(stored.plan), options.train.stop_after.value_or(kTrialSteps)),

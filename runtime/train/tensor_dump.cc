@@ -58,11 +58,11 @@ void WriteSafetensors(const LogicalTensors& tensors, const std::filesystem::path
   Rename(partial, path);
 }
 
+}  // namespace
+
 std::string DumpName(int64_t step, int rank) {
   return fmt::format("step-{}.rank-{}.safetensors", step, rank);
 }
-
-}  // namespace
 
 void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
                  const std::filesystem::path& folder, int64_t step, std::optional<double> loss_scale) {

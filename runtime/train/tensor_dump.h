@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "runtime/exec/executor.h"
 
@@ -13,6 +14,8 @@ namespace mplan {
 // With the step's loss scale, it also writes the unscaled, unclipped `gradients/NAME`.
 void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
                  const std::filesystem::path& folder, int64_t step, std::optional<double> loss_scale);
+
+std::string DumpName(int64_t step, int rank);
 
 // Whether that rank writes a file of this name at some step.
 bool NamesDump(const std::filesystem::path& path, int rank);

@@ -258,12 +258,17 @@ std::string DescribeSetting() {
 }
 
 void RequireFp8() {
+  if (HasFp8()) return;
   const cudaDeviceProp gpu = CurrentGpu();
-  if (10 * gpu.major + gpu.minor < 89)
-    throw Error("the {} has no FP8 arithmetic; compile the plan with `train.precision = \"bf16\"`", gpu.name);
+  throw Error("the {} has no FP8 arithmetic; compile the plan with `train.precision = \"bf16\"`", gpu.name);
 }
 
 }  // namespace
+
+bool HasFp8() {
+  const cudaDeviceProp gpu = CurrentGpu();
+  return 10 * gpu.major + gpu.minor >= 89;
+}
 
 Gemms::Gemms(cudaStream_t trial_stream) : trial_stream_(trial_stream), cache_(DescribeSetting()) {
   cublasLtHandle_t handle = nullptr;

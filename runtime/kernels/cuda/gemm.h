@@ -13,6 +13,9 @@
 
 namespace mplan::gpu {
 
+// Whether the current GPU has FP8 arithmetic.
+bool HasFp8();
+
 // One of cuBLASLt's, or else our own kernel.
 using Algorithm = std::optional<cublasLtMatmulAlgo_t>;
 
