@@ -61,10 +61,10 @@ class Slurm:
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
-    def wait(self, job):
+    def wait(self, job, patience=120):
         """Returns the state in which the job ends."""
         query = ("squeue", "--noheader", "--states=COMPLETED,FAILED,CANCELLED", "--format=%T", "--jobs", job)
-        return wait_until(lambda: self.run(*query).stdout.strip())
+        return wait_until(lambda: self.run(*query).stdout.strip(), patience)
 
 
 @contextlib.contextmanager
