@@ -56,8 +56,8 @@ void TableCache::Prepare(const std::vector<Recipe>& recipes, const Builders& bui
     return;
   }
   const auto is_kept = [this](const Recipe* recipe) {
-    std::error_code ignored;
-    return exists(PathOf(*recipe), ignored);
+    std::error_code unknown;
+    return exists(PathOf(*recipe), unknown);
   };
   if (builders.index == 0 && !folder_.empty() && !std::ranges::all_of(distinct, is_kept)) {
     builders.say(fmt::format("building the sample order, about {}, once, in {}", FormatBytes(bytes),
@@ -67,6 +67,9 @@ void TableCache::Prepare(const std::vector<Recipe>& recipes, const Builders& bui
   ParallelFor(CeilDiv(std::max<int64_t>(count - builders.index, 0), builders.count), kBuildingThreads,
               [&](int64_t turn) { Get(*distinct[builders.index + turn * builders.count]); });
   builders.wait_for_all();
+  // NFS remembers that a file was missing until its folder is opened again.
+  std::error_code ignored;
+  std::ignore = fs::directory_iterator(folder_, ignored);
   // Where nodes do not share the folder, each has yet to build the others' shares. Its ranks start apart.
   const int64_t first = count * (builders.index % 8) / 8;
   ParallelFor(count, kBuildingThreads, [&](int64_t turn) { Get(*distinct[(first + turn) % count]); });
