@@ -66,7 +66,9 @@ bool IsSamePath(const std::filesystem::path& a, const std::filesystem::path& b) 
   return (a / "").lexically_normal() == (b / "").lexically_normal() || equivalent(a, b, ignored);
 }
 
-std::string Show(const json& value) { return value == "" ? "unset" : value.dump(); }
+std::string Show(const json& value) {
+  return value.is_string() && value.get<std::string>().empty() ? "unset" : value.dump();
+}
 
 }  // namespace
 
