@@ -73,8 +73,8 @@ std::vector<Trial> Trials(int64_t world, bool on_cpus) {
   const Settings dense = TinyModel(world, n);
   // Each token goes to every expert, so no rounding can change a choice.
   const Settings sparse = With(dense, {experts, Set("model.moe.top_k", 2 * n), "model.moe.balance_loss=0.1"});
-  // The rate keeps the second step's weights, and so its gradients, close.
-  const Settings narrow = With(dense, {"train.precision=bf16", "optimizer.lr=1e-4"});
+  // Rounding adds up over the layers. The rate keeps the second step's weights, and so its gradients, close.
+  const Settings narrow = With(dense, {"model.layers=2", "train.precision=bf16", "optimizer.lr=1e-4"});
   const Settings timed = on_cpus ? dense : WideModel(world, n);
 
   return {

@@ -79,7 +79,7 @@ void CheckCards(const CheckedRank& run, const fs::path& machines) {
       Gather(run, DescribeMachine(run) + (run.chosen.is_gpu() ? "; " : "") + kernels.summary);
   if (run.seat.rank == 0) SaveFile(all, machines);
   Conclude(run, kernels.faults,
-           "kernels differ from their references; if other cards pass, have this one checked, and otherwise "
+           "kernels fail their checks; if other cards pass, have this one checked, and otherwise "
            "report it as a bug");
 }
 

@@ -61,7 +61,7 @@ std::string ErrorsIn(const std::string& log) {
 std::string Line(const PartResult& part) {
   constexpr std::array<std::string_view, 3> kWords = {"pass", "FAIL", "skip"};
   const std::string_view word = kWords.at(static_cast<size_t>(part.verdict));
-  if (part.verdict == Verdict::kFail)
+  if (part.verdict == Verdict::kFail || part.detail.empty())
     return fmt::format("{}  {}\n{}", word, part.name, Indented(part.detail, "        "));
   return fmt::format("{}  {:<24}{}\n", word, part.name, part.detail);
 }

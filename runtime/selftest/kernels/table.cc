@@ -140,7 +140,7 @@ void Routers(Case& c) {
   AddGateBackward(c, kRouter, {.bias = true});
   AddCountChoices(c, {kRouter, 2});
   for (const auto term : {pb::SumRouter::PROBABILITIES, pb::SumRouter::ENTROPY})
-    AddSumRouter(c, {kRouter, 2}, term, /*bias=*/true);
+    AddSumRouter(c, {kRouter, 50}, term, /*bias=*/true);
 }
 
 void ExpertRows(Case& c) {
