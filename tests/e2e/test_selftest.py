@@ -116,8 +116,8 @@ def test_a_wrong_collective_and_a_folder_that_one_node_cannot_see_are_named(slur
     log = submit(slurm, script, "FAILED")
     failed = parts(log, "FAIL")
     assert "rank 3 on n2: collectives give wrong results" in failed["collectives"]
-    assert "the all_gather among 2 ranks on 2 nodes" in failed["collectives"]
-    assert "among 4 ranks" not in failed["collectives"]
+    assert "the all_gather among 2 ranks within a node" in failed["collectives"]
+    assert "on 2 nodes" not in failed["collectives"]
     for layout in ("tensor", "tensor overlap"):
         assert re.search(r"after step 1, .*gradients/\S+ differs", failed[layout])
     unseen = rf"ranks? [-23]+ on n2: {re.escape(str(scratch))}/\S+ is not the folder that rank 0 sees"

@@ -7,9 +7,17 @@
 #include <cstring>
 #include <map>
 
+// How gloo::transport::UnboundBuffer starts. In the unnamed namespace, it would hide the functions that take
+// it.
+struct Buffer {
+  void* table;
+  unsigned char* data;
+  size_t size;
+};
+
 namespace {
 
-// In a plan it is the tensor axis, and in the self-test's own groups the second shape.
+// In a plan it is the tensor axis, and in the self-test's own groups the pairs within a node.
 constexpr uint64_t kFaultySlot = 2;
 
 bool IsPlanted(const char* fault) {
@@ -21,13 +29,6 @@ template <typename Function>
 Function* Original(Function* /*ours*/, const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
-
-// How gloo::transport::UnboundBuffer starts.
-struct Buffer {
-  void* table;
-  unsigned char* data;
-  size_t size;
-};
 
 thread_local std::map<Buffer*, uint64_t> slots;
 
