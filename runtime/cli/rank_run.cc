@@ -138,7 +138,7 @@ std::string RankRun::Connect(Team& team) {
                         .agreement = team.agreement(),
                         .progress = progress_,
                         .shares_gpu = options_.device.share_gpu,
-                        .times_links = !options_.calibrate};
+                        .times_links = !options_.calibrate && !options_.check};
   RankFindings findings;
   if (chosen_.is_gpu()) {
     std::unique_ptr<Nccl> made = MakeNccl(*rank_, team.store(), *chosen_.device);

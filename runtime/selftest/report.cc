@@ -55,7 +55,10 @@ std::string Without(std::vector<std::string> secrets, std::string text) {
 }  // namespace
 
 std::string ErrorsIn(const std::string& log) {
-  return fmt::format("{}", fmt::join(Paragraphs(log, kError), "\n"));
+  std::vector<std::string> errors = Paragraphs(log, kError);
+  // LibTorch's stack traces stay in the log.
+  std::erase_if(errors, [](const std::string& line) { return line.empty() || line.starts_with("frame #"); });
+  return fmt::format("{}", fmt::join(errors, "\n"));
 }
 
 std::string Line(const PartResult& part) {

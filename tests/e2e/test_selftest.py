@@ -120,6 +120,7 @@ def test_a_wrong_collective_and_a_folder_that_one_node_cannot_see_are_named(slur
     assert "on 2 nodes" not in failed["collectives"]
     for layout in ("tensor", "tensor overlap"):
         assert re.search(r"after step 1, .*gradients/\S+ differs", failed[layout])
+    assert "frame #" not in report_in(log)
     unseen = rf"ranks? [-23]+ on n2: {re.escape(str(scratch))}/\S+ is not the folder that rank 0 sees"
     assert re.search(unseen, failed["save and resume"])
     assert {"data", "pipeline", "context", "experts", "calibration"} < set(parts(log, "pass"))
