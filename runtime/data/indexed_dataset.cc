@@ -112,6 +112,7 @@ IndexedDataset::IndexedDataset(const std::string& path, Check check)
       token_bytes_(TokenBytes(header_.token_type)),
       lengths_(idx_.bytes().data() + sizeof(IndexHeader)),
       offsets_(lengths_ + sizeof(int32_t) * header_.sequences) {
+  for (const MappedFile* file : {&idx_, &bin_}) file->ExpectScatteredReads(check == Check::kSizes);
   check == Check::kWholeIndex ? CheckLayout() : CheckSizes();
   fingerprint_ = Fingerprint();
 }
@@ -129,6 +130,7 @@ void IndexedDataset::CheckLayout() const {
 }
 
 void IndexedDataset::CheckSequences() const {
+  idx_.ExpectScatteredReads(false);
   int64_t end = 0;
   for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
     const auto offset = Load<int64_t>(offsets_, sequence);
@@ -178,6 +180,7 @@ void IndexedDataset::RequireUnchanged() const {
 
 void IndexedDataset::Read(int64_t position, std::span<int32_t> tokens, int64_t vocab) const {
   CheckPlace(position, tokens.size());
+  bin_.WillRead(position * token_bytes_, std::ssize(tokens) * token_bytes_);
   VisitTokenType(token_type(), [&]<typename Stored>(Stored) {
     const char* stored = bin_.bytes().data();
     int64_t at = position;
@@ -218,6 +221,11 @@ std::string IndexedDataset::Fingerprint() const {
   const auto add = [&hash](const std::vector<int64_t>& values) {
     hash = Hash({reinterpret_cast<const char*>(values.data()), std::span(values).size_bytes()}, hash);
   };
+  constexpr int64_t kOffsetBytes = sizeof(int64_t);
+  for (const Range run : SpreadRuns(sequences(), kRunSequences))
+    idx_.WillRead(offsets_ - idx_.bytes().data() + run.begin * kOffsetBytes, run.size() * kOffsetBytes);
+  for (const Range run : SpreadRuns(tokens(), kRunTokens))
+    bin_.WillRead(run.begin * token_bytes_, run.size() * token_bytes_);
   for (const Range run : SpreadRuns(sequences(), kRunSequences)) {
     std::vector<int64_t> starts;
     for (int64_t sequence = run.begin; sequence < run.end; ++sequence) starts.push_back(Start(sequence));

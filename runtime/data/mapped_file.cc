@@ -95,6 +95,17 @@ MappedFile::~MappedFile() {
   munmap(address_, size_);
 }
 
+void MappedFile::ExpectScatteredReads(bool are_scattered) const {
+  madvise(address_, size_, are_scattered ? MADV_RANDOM : MADV_NORMAL);
+}
+
+void MappedFile::WillRead(int64_t offset, int64_t bytes) const {
+  static const int64_t kPageBytes = sysconf(_SC_PAGESIZE);
+  const int64_t before = offset % kPageBytes;
+  if (before + bytes > kPageBytes)
+    madvise(static_cast<char*>(address_) + offset - before, before + bytes, MADV_WILLNEED);
+}
+
 void MappedFile::RequireReadable() const {
   if (failed_)
     throw Error("cannot read {} any more: it was cut short or removed, or its file system has failed", path_);

@@ -24,6 +24,11 @@ class MappedFile {
   const std::string& path() const { return path_; }
   std::string_view bytes() const { return {static_cast<const char*>(address_), size_}; }
 
+  // By default a read also fetches the file around it, which scattered reads of a large one only pay for.
+  void ExpectScatteredReads(bool are_scattered) const;
+  // Fetches these in one go.
+  void WillRead(int64_t offset, int64_t bytes) const;
+
   void RequireReadable() const;
   // What has happened at the path since it was mapped. Each `touch` is reported once.
   Change Look() const;

@@ -23,6 +23,7 @@ std::optional<Table> Table::Map(const fs::path& path) {
   if (std::error_code ignored; !is_regular_file(path, ignored)) return std::nullopt;
   Table table;
   table.file_ = std::make_shared<const MappedFile>(path);
+  table.file_->ExpectScatteredReads(true);
   std::string_view rest = table.file_->bytes();
   const std::span words(reinterpret_cast<const uint64_t*>(rest.data()), rest.size() / kWordBytes);
   if (words.size() < 2 || words[0] != kMark || words[1] > words.size() - 2) return std::nullopt;
