@@ -70,7 +70,7 @@ class SuiteCompiler {
     return plans_.emplace_back(CopyForJob(plan, std::filesystem::current_path())).path.filename();
   }
 
-  SelftestPart PartOf(const Trial& trial, int64_t world) {
+  SelftestPart PartOf(const SelftestTrial& trial, int64_t world) {
     SelftestPart part{.kind = trial.kind, .name = std::string(trial.name), .tolerance = trial.tolerance};
     if (world == 1 && (trial.kind == Kind::kLayout || trial.ranks > 1)) {
       part.skipped = "it needs several ranks";
@@ -108,12 +108,12 @@ std::optional<CompiledSelftest> CompileSelftest(const Settings& site, bool on_cp
   if (!config) return std::nullopt;
   RequireSiteKeys(*config);
   const int64_t world = config->spec.cluster.Gpus();
-  const std::vector<Trial> trials = Trials(world, on_cpus);
+  const std::vector<SelftestTrial> trials = Trials(world, config->spec.cluster.gpus_per_node, on_cpus);
 
   SuiteCompiler compiler(site);
   // The largest model. With the user's `checkpoint.dir`, the script treats that folder as a run's would.
   CompiledSelftest compiled{
-      .job = compiler.PlanOf({std::ranges::find(trials, Kind::kSpeed, &Trial::kind)->model})};
+      .job = compiler.PlanOf({std::ranges::find(trials, Kind::kSpeed, &SelftestTrial::kind)->model})};
   const std::string job = compiler.Keep(compiled.job);
   SelftestSuite suite{.parent = config->spec.checkpoint.dir};
   suite.parts.push_back({.kind = Kind::kKernels, .name = "kernels", .plans = {job}});
@@ -121,7 +121,7 @@ std::optional<CompiledSelftest> CompileSelftest(const Settings& site, bool on_cp
                          .name = "collectives",
                          .skipped = world == 1 ? "it needs several ranks" : "",
                          .plans = {job}});
-  for (const Trial& trial : trials) suite.parts.push_back(compiler.PartOf(trial, world));
+  for (const SelftestTrial& trial : trials) suite.parts.push_back(compiler.PartOf(trial, world));
   suite.parts.push_back({.kind = Kind::kCalibration, .name = "calibration", .plans = {job}});
 
   compiled.plans = compiler.plans();

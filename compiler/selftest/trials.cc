@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "compiler/config/keys.h"
+
 namespace mplan {
 namespace {
 
@@ -23,6 +25,13 @@ int64_t GroupSizeFor(int64_t world) {
     if (world % size == 0) return size;
   }
   return 2;
+}
+
+// As many as a token can have experts. That is more than a usual node has.
+int64_t WideGroupFor(int64_t world) {
+  int64_t size = kMaxTopK;
+  while (size > 2 && world % size != 0) --size;
+  return size;
 }
 
 // Large weights and a high rate let a wrong gradient show. Adam's epsilon keeps it from magnifying rounding.
@@ -62,7 +71,7 @@ Settings WideModel(int64_t world, int64_t n) {
 
 }  // namespace
 
-std::vector<Trial> Trials(int64_t world, bool on_cpus) {
+std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on_cpus) {
   const int64_t n = GroupSizeFor(world);
   const std::string tensor = Set("parallel.tensor", n);
   const std::string pipeline = Set("parallel.pipeline", n);
@@ -75,6 +84,9 @@ std::vector<Trial> Trials(int64_t world, bool on_cpus) {
   const Settings sparse = With(dense, {experts, Set("model.moe.top_k", 2 * n), "model.moe.balance_loss=0.1"});
   // Rounding adds up over the layers. The rate keeps the second step's weights, and so its gradients, close.
   const Settings narrow = With(dense, {"model.layers=2", "train.precision=bf16", "optimizer.lr=1e-4"});
+  const int64_t wide = WideGroupFor(world);
+  // A whole node's exchange is where NCCL needs most memory.
+  const int64_t node = ranks_per_node > 1 ? ranks_per_node : n;
   const Settings timed = on_cpus ? dense : WideModel(world, n);
 
   return {
@@ -94,6 +106,11 @@ std::vector<Trial> Trials(int64_t world, bool on_cpus) {
       {Kind::kLayout, "context", n, dense, {context}},
       {Kind::kLayout, "context all-to-all", n, dense, {context, Set("parallel.context_inner", n)}},
       {Kind::kLayout, "experts", n, sparse, {expert}},
+      {Kind::kLayout,
+       "experts in a wide group",
+       wide,
+       With(sparse, {Set("model.moe.experts", wide), Set("model.moe.top_k", wide)}),
+       {Set("parallel.expert", wide)}},
       {Kind::kLayout, "experts and tensor", n * n, sparse, {tensor, expert}},
       {Kind::kLayout, "tensor and pipeline", n * n, dense, {tensor, pipeline, "train.recompute=full"}},
       // The layout is that of the second start, in which each rank needs what all the others saved.
@@ -102,9 +119,9 @@ std::vector<Trial> Trials(int64_t world, bool on_cpus) {
       {Kind::kSpeed, "speed of tensor", n, timed, {tensor}},
       {Kind::kSpeed,
        "speed of experts",
-       n,
-       With(timed, {experts, Set("model.ffn_hidden", on_cpus ? 32 : 1024)}),
-       {expert}},
+       node,
+       With(timed, {Set("model.moe.experts", 2 * node), Set("model.ffn_hidden", on_cpus ? 32 : 1024)}),
+       {Set("parallel.expert", node)}},
   };
 }
 

@@ -13,7 +13,7 @@ namespace mplan {
 // Each is KEY=VALUE, as `--set` takes it.
 using Settings = std::vector<std::string>;
 
-struct Trial {
+struct SelftestTrial {
   SelftestPart::Kind kind = SelftestPart::Kind::kLayout;
   std::string_view name;
   int64_t ranks = 1;  // The job must have a multiple of these.
@@ -22,6 +22,6 @@ struct Trial {
   double tolerance = 1e-4;
 };
 
-std::vector<Trial> Trials(int64_t world, bool on_cpus);
+std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on_cpus);
 
 }  // namespace mplan

@@ -90,16 +90,17 @@ std::string SelftestReport::Text() const {
   add("machines", machines);
   add("network", network);
   add("warnings", fmt::format("{}", fmt::join(warnings, "\n")));
-  text += "\n";
+  text += '\n';
   std::vector<std::string> failed;
   for (const PartResult& part : parts) {
     text += Line({.verdict = part.verdict, .name = part.name, .detail = Without(secrets, part.detail)});
     if (part.verdict == Verdict::kFail) failed.push_back(part.name);
   }
   if (!failed.empty()) return text + fmt::format("\nthe self-test FAILED in: {}\n", fmt::join(failed, ", "));
-  return text + fmt::format("\nthe self-test passed: {} parts, and {} skipped\n",
+  return text + fmt::format("\nthe self-test passed: {} parts, and {} skipped{}\n",
                             std::ranges::count(parts, Verdict::kPass, &PartResult::verdict),
-                            std::ranges::count(parts, Verdict::kSkip, &PartResult::verdict));
+                            std::ranges::count(parts, Verdict::kSkip, &PartResult::verdict),
+                            warnings.empty() ? "" : "; read the warnings above, which may name a slow link");
 }
 
 }  // namespace mplan
