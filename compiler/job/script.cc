@@ -50,14 +50,6 @@ MRUN_RESUME_MARK=$PWD/.mrun-resumes-$(printf %s {} | cksum | cut -d ' ' -f 1)
 export MRUN_RESUME_MARK
 )sh";
 
-// A cancelled job looks like a pre-empted one, until the next turns out to be another job or the same.
-constexpr std::string_view kForgetCancelled =
-    R"sh(# Whoever has cancelled a job may clear its folder and start again.
-cancelled=$MRUN_RESUME_MARK.cancelled
-if [[ -e $cancelled && $(<"$cancelled") != "$SLURM_JOB_ID" ]]; then rm -f "$MRUN_RESUME_MARK"; fi
-rm -f "$cancelled"
-)sh";
-
 // A folder on a node's own disk must exist there before it can be mounted.
 constexpr std::string_view kMakeFolders = R"sh(if ((${#made[@]} > 0)); then srun mkdir -p -- "${made[@]}"; fi
 )sh";
@@ -78,7 +70,7 @@ step=$!
 trap 'kill -USR1 "$step" 2>/dev/null || true' USR1 USR2
 # Slurm itself is ending the job, as after scancel. The ranks have been told, and get time to save.
 ending=false
-trap 'ending=true; echo "$SLURM_JOB_ID" >"$cancelled" || true' TERM
+trap 'ending=true' TERM
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 status=0
 wait "$step" || status=$?
@@ -86,8 +78,7 @@ wait "$step" || status=$?
 # The run has stopped early, or has failed after it got further than the job before.
 if ((status == {})) || [[ $status != 0 && -e $MRUN_SAVED_MARK ]]; then
   if ! $ending || [[ $(scontrol show job "$SLURM_JOB_ID") == *Reason=TimeLimit* ]]; then
-    rm -f "$MRUN_SAVED_MARK" "$cancelled"
-    trap : TERM
+    rm -f "$MRUN_SAVED_MARK"
     for pause in 5 20 0; do
       if scontrol requeue "$SLURM_JOB_ID"; then break; fi
       sleep "$pause"
@@ -185,8 +176,12 @@ Words Command(const pb::Job& job, const ScriptOptions& options) {
   Words lines = EnterContainer(job, options);
   if (HasContainer(job) && !job.environment().empty()) {
     std::string exports;
-    for (const std::string& assignment : job.environment())
-      exports += fmt::format(R"( {1}="${0}{1}")", kSecondName, VariableName(assignment));
+    for (const std::string& assignment : job.environment()) {
+      const std::string name = VariableName(assignment);
+      // The container's own holds the GPU's driver.
+      const std::string_view kept = name == "LD_LIBRARY_PATH" ? "${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" : "";
+      exports += fmt::format(R"( {1}="${0}{1}{2}")", kSecondName, name, kept);
+    }
     lines.push_back(fmt::format(R"(sh -c 'export{} && exec "$@"' sh)", exports));
   }
   lines.push_back(fmt::format(R"({} "$plan" --device {} "$@")", ShellQuote(options.mrun),
@@ -208,12 +203,13 @@ std::string SlurmBody(const pb::Plan& plan, const ScriptOptions& options) {
   std::string text =
       "\n# Left over from the shell that submitted the job, these would mislead the ranks.\n"
       "unset RANK WORLD_SIZE MASTER_ADDR MASTER_PORT\n"
+      "# And srun would refuse these beside the job's own request for memory.\n"
+      "unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU\n"
       "# After `sbatch --export=NONE`, srun would not pass on what this script exports.\n"
       "export SLURM_EXPORT_ENV=ALL\n";
   if (has_nodes) text += fmt::format(kFindMaster, kSrun);
   if (saves) text += kFindEnd;
   text += Preparations(plan, options);
-  if (saves) text += kForgetCancelled;
   if (has_nodes && HasContainer(plan.job())) text += kMakeFolders;
   return fmt::format("{}{}{} \"${{command[@]}}\"{}\n", text, Array("command", Command(plan.job(), options)),
                      kSrun, saves ? fmt::format(kRequeue, kExitResumable) : "");

@@ -43,7 +43,8 @@ std::string Fix(const Cards& cards, const fs::path& root) {
            "MELLANOX_VISIBLE_DEVICES=all";
   }
   if (cards.are_efa)
-    return "EFA needs AWS's libfabric and NCCL plugin (aws-ofi-nccl); put both folders in LD_LIBRARY_PATH";
+    return "EFA needs AWS's libfabric and NCCL plugin (aws-ofi-nccl); put both folders in LD_LIBRARY_PATH, "
+           "for a container through `job.environment` and `job.container_mounts`";
   if (const char* off = std::getenv("NCCL_IB_DISABLE"); off != nullptr && std::string_view(off) != "0")
     return fmt::format("NCCL_IB_DISABLE={} turns the cards off; unset it", off);
   if (const char* chosen = std::getenv("NCCL_IB_HCA"))

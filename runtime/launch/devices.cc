@@ -95,11 +95,11 @@ void BindBesideGpu(const Seat& seat, int ordinal) {
   static bool has_warned = false;
   const bool launcher_binds = seat.launcher == Launcher::kSlurm || seat.launcher == Launcher::kMpi;
   if (!launcher_binds || seat.rank >= kMostSpeakers || std::exchange(has_warned, true)) return;
-  fmt::print(stderr,
-             "mrun: warning: rank {} may use too few of the cores beside GPU {}, which slows its copies; ask "
-             "for more "
-             "cores or whole nodes, and start it with `srun --cpu-bind=none` or `mpirun --bind-to none`\n",
-             seat.rank, ordinal);
+  fmt::print(
+      stderr,
+      "mrun: warning: rank {} may use too few of the cores beside GPU {}, which slows its copies; raise "
+      "`job.cpus_per_task`, or start it with `srun --cpu-bind=none` or `mpirun --bind-to none`\n",
+      seat.rank, ordinal);
 }
 
 // A machine with a driver has GPUs, and its user will be expecting one.

@@ -200,7 +200,7 @@ class Trainer {
     if (test_ && is_finished) Evaluate(*test_, "test");
     if (objection_) Say(fmt::format("the run stops after step {}, because {}", step(), *objection_));
     if (saver_) saver_->Finish();
-    if (is_finished && run_.lock != nullptr) NoteFinishedRun();
+    if ((is_finished || objection_ == kTrialIsOver) && run_.lock != nullptr) NoteFinishedRun();
     if (is_finished && stepper_.position().updates == 0 && options_.stops_on_divergence) {
       throw Error(
           "the gradient overflowed in every step, so nothing was learnt; train for longer, or lower "

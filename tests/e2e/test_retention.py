@@ -130,6 +130,8 @@ def with_shorter_trial(plan):
 
 
 @pytest.mark.parametrize("settings", [{}, {"cluster.gpus_per_node": 2, "checkpoint.dir": "saves"}])
-def test_a_trial_ends_by_itself_with_status_0(tmp_path, settings):
+def test_a_trial_ends_by_itself_with_status_0(tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("MRUN_RESUME_MARK", "mark")
     plan = with_shorter_trial(compile_plan(tmp_path, TINY_LLAMA | settings | {"train.steps": 10**10}))
     assert "because it is a trial on random tokens" in run("mrun", plan, "--device", "cpu", "--local").stdout
+    assert not (tmp_path / "mark").exists()

@@ -187,6 +187,19 @@ def test_containers_expand_variables_as_data_paths_do(tmp_path, runtime):
     assert words == [*outside[runtime], "sh", "-c", restore, "sh", "/opt/my mrun", plan, "--device", "cuda"]
 
 
+def test_a_containers_library_path_keeps_its_own_folders(tmp_path):
+    settings = CONTAINER | {"job.container_runtime": "apptainer", "job.environment": ["LD_LIBRARY_PATH=/efa"]}
+    words, environment = srun_call(tmp_path, settings, SPACE="/a", HOME="/home/me")
+    inside = [*words[words.index("sh") :][:4], "printenv", "LD_LIBRARY_PATH"]
+    found = subprocess.check_output(inside, env=environment | {"LD_LIBRARY_PATH": "/driver"}, text=True)
+    assert found == "/efa:/driver\n"
+
+
+def test_the_submitting_allocations_memory_does_not_reach_srun(tmp_path):
+    _, environment = srun_call(tmp_path, {}, SLURM_MEM_PER_CPU=1000, SLURM_MEM_PER_GPU=1000)
+    assert not {"SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU"} & environment.keys()
+
+
 def mounts_of(words):
     """Beyond the working folder and the plan."""
     [option] = [word for word in words if word.startswith("--container-mounts=")]

@@ -206,8 +206,11 @@ def test_a_cancelled_job_stays_cancelled(slurm, tmp_path):
     slurm.run("scancel", job)
     assert slurm.wait(job) == "CANCELLED"
     assert restarts(slurm, job) == 0
-    # Whoever cancelled it may clear its folder, and start again.
+    # However the job before it ended, only the user can say that the run is to start again.
     shutil.rmtree(tmp_path / "saves")
+    assert slurm.wait(slurm.submit(script, "--stop-after=1")) == "FAILED"
+    [mark] = tmp_path.glob(".mrun-resumes-*")
+    mark.unlink()
     assert slurm.wait(slurm.submit(script, "--stop-after=1")) == "COMPLETED"
 
 
