@@ -83,6 +83,8 @@ def test_mpirun(tmp_path, job, one_rank_losses):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_is_summed_over_cpus(tmp_path, precision):
     settings = TINY_LLAMA | {"train.precision": precision, "model.init_std": 0.3}
+    if precision == "fp16":
+        settings["optimizer.loss_scale.initial"] = 128
     ours = train(
         tmp_path / "two",
         settings | {"cluster.gpus_per_node": 2, "parallel.tensor": 2, "parallel.sequence": False},
