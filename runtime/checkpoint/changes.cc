@@ -45,6 +45,8 @@ Changes Compare(const json& stored, const pb::Plan& plan) {
     const auto found = changes.find(key.name());
     if (found == changes.end()) continue;
     found->second.implied = json::parse(key.default_json(), nullptr, /*allow_exceptions=*/false);
+    // The plan gives none where it follows from other keys, and has no effect.
+    if (found->second.implied.is_discarded()) found->second.implied = found->second.after;
     found->second.effect = key.effect();
   }
   std::erase_if(changes, [](const auto& entry) {
