@@ -24,7 +24,7 @@ constexpr int64_t kLibraryBytesOnGpu = 4 * kGiB;
 constexpr int64_t kLibraryBytesOnCpu = 512 * kMiB;
 // These two follow the recorder's ring and the table cache's threads.
 constexpr double kCapturedBatches = 3;
-constexpr size_t kTablesAtOnce = 4;
+constexpr size_t kTablesAtOnce = 2;
 // While a table is built. A sample's number is held wide and narrow at once.
 constexpr double kTableBytesPerDocument = 4.5;
 constexpr double kTableBytesPerSample = 12;

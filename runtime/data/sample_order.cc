@@ -31,9 +31,9 @@ class LaterSamples final : public Samples {
 };
 
 Recipe NeedingMemory(Recipe recipe, const std::string& what) {
-  recipe.build = [build = recipe.build, what] {
+  recipe.write = [write = recipe.write, what](TableWriter& table) {
     try {
-      return build();
+      write(table);
     } catch (const std::bad_alloc&) {
       throw Error(
           "out of memory while ordering the samples of {}; ask for more host memory or train for less", what);
@@ -53,12 +53,12 @@ Recipe BlendRecipe(const Leg& leg, const Quota& quota, bool is_first) {
   for (size_t source = 0; is_first && source < limits.size(); ++source)
     limits[source] = WindowsOf(leg, quota, source);
   const std::vector<double> weights = WeightsOf(leg);
-  return NeedingMemory(
-      {.key = fmt::format("blend {} of {} within {}", quota.blend, fmt::join(weights, " "),
-                          fmt::join(limits, " ")),
-       .bytes = quota.blend * 2,
-       .build = [weights, limits, size = quota.blend] { return Blend::Order(weights, limits, size); }},
-      "the blend");
+  return NeedingMemory({.key = fmt::format("blend {} of {} within {}", quota.blend, fmt::join(weights, " "),
+                                           fmt::join(limits, " ")),
+                        .bytes = quota.blend * 2,
+                        .write = [weights, limits, size = quota.blend](
+                                     TableWriter& table) { Blend::Order(weights, limits, size, table); }},
+                       "the blend");
 }
 
 // Its size is that of the blend, which is known only once that is built.
@@ -66,11 +66,11 @@ Recipe CycleRecipe(const Leg& leg, const Quota& quota, TableCache& cache) {
   const std::optional<Recipe> blend =
       leg.IsBlend() ? std::optional(BlendRecipe(leg, quota, /*is_first=*/true)) : std::nullopt;
   const int64_t most = blend ? quota.blend : WindowsOf(leg, quota, 0);
-  const auto build = [&cache, blend, most, sources = leg.sources.size()] {
-    return CyclicSamples::Order(blend ? Blend(cache.Get(*blend), sources).size() : most);
+  const auto write = [&cache, blend, most, sources = leg.sources.size()](TableWriter& table) {
+    CyclicSamples::Order(blend ? Blend(cache.Get(*blend), sources).size() : most, table);
   };
   return NeedingMemory(
-      {.key = fmt::format("cycle {} {}", most, blend ? blend->key : ""), .bytes = most * 4, .build = build},
+      {.key = fmt::format("cycle {} {}", most, blend ? blend->key : ""), .bytes = most * 4, .write = write},
       "the cycle");
 }
 
@@ -135,11 +135,12 @@ Recipe SampleOrder::SourceRecipe(size_t source) const {
       TokensTakenAt(history_, earlier_[source]) + quota_.samples[source] * leg().seq_length;
   const int64_t epochs = CeilDiv(tokens, own.tokens);
   const std::shared_ptr<const IndexedDataset> dataset = corpus_.DatasetOf(own);
-  return NeedingMemory({.key = key,
-                        .bytes = epochs * (own.sequences.size() * 9 / 2 + own.tokens / leg().seq_length * 4),
-                        .build = [dataset, sequences = own.sequences,
-                                  visits] { return OrderSource(*dataset, sequences, visits); }},
-                       dataset->prefix());
+  return NeedingMemory(
+      {.key = key,
+       .bytes = epochs * (own.sequences.size() * 9 / 2 + own.tokens / leg().seq_length * 4),
+       .write = [dataset, sequences = own.sequences,
+                 visits](TableWriter& table) { OrderSource(*dataset, sequences, visits, table); }},
+      dataset->prefix());
 }
 
 std::vector<bool> SampleOrder::ReadInCycle(size_t source) const {

@@ -26,23 +26,26 @@ size_t FurthestBehind(std::span<const double> shares, std::span<const double> ta
 
 }  // namespace
 
-Table Blend::Order(std::span<const double> weights, std::span<const int64_t> limits, int64_t size) {
+void Blend::Order(std::span<const double> weights, std::span<const int64_t> limits, int64_t size,
+                  TableWriter& table) {
+  constexpr size_t kChoicesAtOnce = 1 << 20;
   const std::vector<double> shares = Normalize(weights);
   std::vector<double> taken(shares.size());
   std::vector<uint16_t> choices;
   std::vector<int64_t> tallies;
-  choices.reserve(size);
+  tallies.reserve((size / kTallyInterval + 1) * shares.size());
   for (int64_t index = 0;; ++index) {
     if (index % kTallyInterval == 0) tallies.insert(tallies.end(), taken.begin(), taken.end());
     const size_t choice = FurthestBehind(shares, taken, index);
     if (index == size || static_cast<int64_t>(taken[choice]) == limits[choice]) break;
     choices.push_back(static_cast<uint16_t>(choice));
     ++taken[choice];
+    if (choices.size() < kChoicesAtOnce) continue;
+    table.Append(std::as_bytes(std::span(choices)));
+    choices.clear();
   }
-  Table table;
-  table.Add(std::move(choices));
-  table.Add(std::move(tallies));
-  return table;
+  table.Add(choices);
+  table.Add(tallies);
 }
 
 Blend::Blend(Table table, size_t components)

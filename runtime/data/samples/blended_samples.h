@@ -15,7 +15,8 @@ namespace mplan {
 class Blend {
  public:
   // Ends before `size` if a component has no more than its `limits` samples.
-  static Table Order(std::span<const double> weights, std::span<const int64_t> limits, int64_t size);
+  static void Order(std::span<const double> weights, std::span<const int64_t> limits, int64_t size,
+                    TableWriter& table);
 
   Blend(Table table, size_t components);
 

@@ -14,7 +14,7 @@ constexpr uint64_t kMostForOneDraw = UINT32_MAX / 20;
 
 }  // namespace
 
-Table CyclicSamples::Order(int64_t size) {
+void CyclicSamples::Order(int64_t size, TableWriter& table) {
   if (size > UINT32_MAX) {
     throw Error(R"(a split of {} samples is too long to shuffle again; set `data.order` to "single")",
                 FormatCount(size));
@@ -27,9 +27,7 @@ Table CyclicSamples::Order(int64_t size) {
     if (order.size() >= kMostForOneDraw) bits = bits << 32 | generator();
     std::swap(order[i], order[i + bits % (order.size() - i)]);
   }
-  Table table;
-  table.Add(std::move(order));
-  return table;
+  table.Add(order);
 }
 
 CyclicSamples::CyclicSamples(std::unique_ptr<Samples> samples, Table table)

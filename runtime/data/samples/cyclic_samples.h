@@ -13,7 +13,7 @@ namespace mplan {
 class CyclicSamples final : public Samples {
  public:
   // One array of u32.
-  static Table Order(int64_t size);
+  static void Order(int64_t size, TableWriter& table);
 
   CyclicSamples(std::unique_ptr<Samples> samples, Table table);
 

@@ -104,7 +104,7 @@ class Stream {
     if (visit.is_megatrons && first_end_ > tokens_) KeepNeverRead();
   }
 
-  Table Finish() && {
+  void Write(TableWriter& table) const {
     std::vector<int64_t> landmarks;
     landmarks.reserve(CeilDiv(std::ssize(order_), SourceArrays::kLandmarkInterval));
     int64_t place = 0;
@@ -118,15 +118,13 @@ class Stream {
       offsets.push_back(offsets.back() + part.size());
     }
     const bool is_wide = windows_.size() > UINT32_MAX;
-    Table table;
-    table.Add(std::move(order_));
-    table.Add(std::move(landmarks));
-    table.Add(std::move(starts));
-    table.Add(std::move(offsets));
+    table.Add(order_);
+    table.Add(landmarks);
+    table.Add(starts);
+    table.Add(offsets);
     table.Add(is_wide ? std::vector<uint32_t>() : std::vector<uint32_t>(windows_.begin(), windows_.end()));
-    table.Add(is_wide ? std::move(windows_) : std::vector<uint64_t>());
+    is_wide ? table.Add(windows_) : table.EndArray();
     table.Add(std::vector{first_end_});
-    return table;
   }
 
  private:
@@ -216,7 +214,8 @@ Epochs CountEpochs(int64_t tokens, int64_t seq_length, int64_t requested) {
   return epochs;
 }
 
-Table OrderSource(const IndexedDataset& dataset, Range sequences, const std::vector<Visit>& visits) {
+void OrderSource(const IndexedDataset& dataset, Range sequences, const std::vector<Visit>& visits,
+                 TableWriter& table) {
   dataset.CheckLayout();
   Stream stream(dataset, sequences, visits.front().seed);
   for (uint32_t ordinal = 0; ordinal < visits.size(); ++ordinal) {
@@ -229,9 +228,8 @@ Table OrderSource(const IndexedDataset& dataset, Range sequences, const std::vec
     }
     if (!is_last) stream.MarkRead(visit);
   }
-  Table table = std::move(stream).Finish();
+  stream.Write(table);
   dataset.RequireUnchanged();
-  return table;
 }
 
 }  // namespace mplan

@@ -52,6 +52,7 @@ struct Epochs {
 Epochs CountEpochs(int64_t tokens, int64_t seq_length, int64_t requested);
 
 // The table for the last visit, after the others. The sequences must hold two tokens or more.
-Table OrderSource(const IndexedDataset& dataset, Range sequences, const std::vector<Visit>& visits);
+void OrderSource(const IndexedDataset& dataset, Range sequences, const std::vector<Visit>& visits,
+                 TableWriter& table);
 
 }  // namespace mplan

@@ -11,23 +11,40 @@
 #include <vector>
 
 #include "runtime/data/mapped_file.h"
+#include "schema/error.h"
 
 namespace mplan {
+
+// Takes a table's arrays one after another, so that a large one need not be in memory.
+class TableWriter {
+ public:
+  virtual ~TableWriter() = default;
+  virtual void Append(std::span<const std::byte> bytes) = 0;
+  virtual void EndArray() = 0;
+
+  // The rest of an array.
+  template <typename T>
+  void Add(const std::vector<T>& values) {
+    Append(std::as_bytes(std::span(values)));
+    EndArray();
+  }
+};
+
+using WriteTable = std::function<void(TableWriter&)>;
+
+// A table's file cannot be written, which says nothing against the table.
+struct CannotSave : Error {
+  using Error::Error;
+};
 
 // The arrays behind one part of a sample order, in this process's memory or mapped from a file.
 class Table {
  public:
+  static Table InMemory(const WriteTable& write);
+  // The file appears only when it is whole.
+  static void Save(const std::filesystem::path& path, const WriteTable& write);
   // Nothing if the file is missing or not whole.
   static std::optional<Table> Map(const std::filesystem::path& path);
-  // The file appears only when it is whole.
-  void Save(const std::filesystem::path& path) const;
-
-  template <typename T>
-  void Add(std::vector<T> values) {
-    const auto owner = std::make_shared<const std::vector<T>>(std::move(values));
-    arrays_.emplace_back(reinterpret_cast<const char*>(owner->data()), owner->size() * sizeof(T));
-    owners_.push_back(owner);
-  }
 
   template <typename T>
   std::span<const T> Array(size_t array) const {
@@ -46,7 +63,7 @@ class Table {
 
  private:
   std::vector<std::string_view> arrays_;
-  std::vector<std::shared_ptr<const void>> owners_;
+  std::shared_ptr<const void> memory_;
   std::shared_ptr<const MappedFile> file_;
 };
 
@@ -54,7 +71,7 @@ class Table {
 struct Recipe {
   std::string key;    // All that the table depends on.
   int64_t bytes = 0;  // Roughly.
-  std::function<Table()> build;
+  WriteTable write;
 };
 
 }  // namespace mplan

@@ -19,8 +19,8 @@ constexpr std::string_view kFolderName = "sample-order";
 constexpr std::string_view kEnding = ".order";
 // Less than this is built in a few milliseconds.
 constexpr int64_t kLeastBytesToKeep = 4 * kMiB;
-// Each holds a whole table in memory, and a rank has few cores.
-constexpr int kBuildingThreads = 4;
+// A rank has few cores, and each thread holds a dataset's whole table in memory.
+constexpr int kBuildingThreads = 2;
 constexpr auto kLongestDisuse = std::chrono::days(30);
 
 }  // namespace
@@ -86,11 +86,11 @@ Table TableCache::Get(const Recipe& recipe) {
 }
 
 Table TableCache::Build(const Recipe& recipe) {
-  Table table = recipe.build();
-  if (folder_.empty()) return table;
+  if (folder_.empty()) return Table::InMemory(recipe.write);
   try {
-    table.Save(PathOf(recipe));
-  } catch (const Error& error) {
+    Table::Save(PathOf(recipe), recipe.write);
+    if (std::optional<Table> table = Table::Map(PathOf(recipe))) return *table;
+  } catch (const CannotSave& error) {
     if (place_ == Place::kChosen) throw Error("`data.cache_dir` cannot be used: {}", error.what());
     std::call_once(warned_, [&error] {
       fmt::print(stderr,
@@ -99,7 +99,7 @@ Table TableCache::Build(const Recipe& recipe) {
                  error.what());
     });
   }
-  return Table::Map(PathOf(recipe)).value_or(table);
+  return Table::InMemory(recipe.write);
 }
 
 // A run never needs its earlier tables again. The user's cache serves many runs, so age decides there.

@@ -129,6 +129,16 @@ TEST_F(DatasetsTest, LongBlendTakesEachComponentInItsOwnOrder) {
                                          HasSubstr("high, 50 tokens, 400.00 epochs")));
 }
 
+TEST_F(DatasetsTest, ABlendOfMillionsIsWrittenWhole) {
+  pb::Plan plan = PlanFor({Write("low", {Counting(0, 50)}), Write("high", {Counting(50, 50)})}, {2'200'000});
+  for (const double weight : {3, 1}) plan.mutable_data()->add_weights(weight);
+  plan.mutable_data()->set_cache_dir(folder_ / "cache");
+  const Datasets blend = OpenDatasets(plan);
+  ASSERT_EQ(blend.train->size(), 2'200'000);
+  for (int64_t index = 4; index < 2'200'000; index += 9973)
+    ASSERT_EQ(Sample(*blend.train, index).front() / 50, blend.train->DatasetOf(4 + index % 4)) << index;
+}
+
 TEST_F(DatasetsTest, RefusesBlendWithoutWeightsThatIsTooShort) {
   const std::vector paths = {Write("a", {Counting(0, 9)}), Write("b", {Counting(0, 13)})};
   EXPECT_EQ(OpenDatasets(PlanFor(paths, {5})).train->size(), 5);
