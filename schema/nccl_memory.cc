@@ -13,7 +13,7 @@ namespace {
 // NCCL rounds every allocation up to this.
 constexpr int64_t kPageBytes = 2 * kMiB;
 // One channel to a GPU of the node, and one from another: 2 and 10 MiB (transport/p2p.cc). On eight H100s
-// an all-to-all has been measured to take a page more (NVIDIA/nccl issue 1685).
+// an all-to-all has been measured to take a page more (NVIDIA/nccl#1685).
 constexpr int64_t kNodeLinkBytes = 14 * kMiB;
 // The same over the network, with GPUDirect: 10 MiB each (transport/net.cc).
 constexpr int64_t kNetworkLinkBytes = 20 * kMiB;
