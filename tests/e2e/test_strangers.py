@@ -1,4 +1,4 @@
-"""Who can get into a job. The strangers are this test's own sockets, at its own job's port on the loopback."""
+"""Who can get into a job. The strangers are this test's sockets, at its own job's port on the loopback."""
 
 import contextlib
 import hmac
