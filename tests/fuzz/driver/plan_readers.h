@@ -12,7 +12,7 @@ inline void Describe(const pb::Plan& plan) {
   ExplainAsJson(plan, prediction);
   ExplainAsHtml(plan, prediction);
   AsTrace(plan, prediction.step);
-  JobScript(plan, {.plan = "/plan.pb", .mrun = "mrun"});
+  JobScript(plan, {.plan = {.path = "/plan.pb"}, .mrun = "mrun"});
 }
 
 }  // namespace mplan::fuzz
