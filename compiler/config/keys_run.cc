@@ -27,7 +27,7 @@ bool IsTimeLimit(std::string_view text) {
 bool IsAssignment(std::string_view text) {
   const std::string_view name = text.substr(0, text.find('='));
   return !name.empty() && name.size() < text.size() && !IsDigit(name[0]) &&
-         std::ranges::all_of(name, [](char c) { return IsLetter(c) || IsDigit(c) || c == '_'; });
+         std::ranges::all_of(name, IsNameCharacter);
 }
 
 bool IsDirective(std::string_view text) {

@@ -8,8 +8,6 @@
 namespace mplan {
 namespace {
 
-bool IsNameCharacter(char c) { return IsLetter(c) || IsDigit(c) || c == '_'; }
-
 // Whether `holds` for any name in the line, with the text before and after it.
 bool AnyName(std::string_view line, const auto& holds) {
   for (size_t start = 0; start < line.size();) {

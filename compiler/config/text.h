@@ -23,6 +23,8 @@ std::vector<std::string_view> Characters(std::string_view text);
 bool IsControl(char c);
 bool IsDigit(char c);
 bool IsLetter(char c);
+// Of a variable's name.
+inline bool IsNameCharacter(char c) { return IsLetter(c) || IsDigit(c) || c == '_'; }
 
 // With a space for each control character but the tab, so that it cannot disturb a terminal.
 std::string Printable(std::string_view text);

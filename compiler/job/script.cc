@@ -132,8 +132,7 @@ constexpr std::string_view kSecondName = "MRUN_SET_";
 // Its name goes into the script unquoted.
 void CheckVariable(const std::string& assignment) {
   const std::string name = VariableName(assignment);
-  if (name.empty() ||
-      !std::ranges::all_of(name, [](char c) { return IsLetter(c) || IsDigit(c) || c == '_'; }))
+  if (name.empty() || !std::ranges::all_of(name, IsNameCharacter))
     throw Error("the plan's `job.environment` holds an item that is not NAME=value");
   if (IsMasked(assignment))
     throw Error("this copy of a plan lacks the value of `{}`; give the plan itself, or its config", name);

@@ -18,8 +18,7 @@ struct Piece {
 
 size_t NameLength(std::string_view text) {
   if (text.empty() || IsDigit(text.front())) return 0;
-  return std::ranges::find_if_not(text, [](char c) { return IsLetter(c) || IsDigit(c) || c == '_'; }) -
-         text.begin();
+  return std::ranges::find_if_not(text, IsNameCharacter) - text.begin();
 }
 
 // Consumes what follows a dollar sign.

@@ -8,8 +8,7 @@ namespace mplan::importer {
 
 size_t NameSize(std::string_view text) {
   if (text.empty() || IsDigit(text[0])) return 0;
-  return std::ranges::find_if_not(text, [](char c) { return IsLetter(c) || IsDigit(c) || c == '_'; }) -
-         text.begin();
+  return std::ranges::find_if_not(text, IsNameCharacter) - text.begin();
 }
 
 bool IsAmong(std::string_view word, std::string_view names) {
