@@ -18,13 +18,33 @@ inline constexpr int kMaxNormedHeadSize = 256;
 // The router gives each of a token's choices a lane of a warp.
 inline constexpr int kMaxTopK = 32;
 
-// SortByExpert keeps the experts' counts in shared memory.
+// The router gives each group of experts a lane too.
+inline constexpr int kMaxRouterGroups = 32;
+
+// SortByExpert and ExcessLoad keep the experts' counts in shared memory.
 inline constexpr int kMaxSortedExperts = 4096;
 
 // SumRouter gives each token of a group a warp of one block.
 inline constexpr int kMaxSummedTokens = 32;
 
-// Gated DeltaNet's backward pass keeps the state at the start of every so many tokens, and repeats the rest.
-inline constexpr int64_t kDeltaNetChunk = 64;
+// Flash attention holds a head's results in registers.
+inline constexpr int kMaxAttentionHead = 256;
+
+// Its blocks take at least so many rows, and each is described by so many bytes.
+inline constexpr int kFlashRows = 64;
+inline constexpr int kFlashSpanBytes = 32;
+
+// Gated DeltaNet takes so many tokens at a time. Its backward pass keeps the state at the start of each
+// chunk.
+inline constexpr int kDeltaNetChunk = 64;
+
+// What it keeps of one head's gates in a chunk.
+inline constexpr int kDeltaNetDecayBytes = 5 * 4 * kDeltaNetChunk;
+
+// Gated DeltaNet holds a head's state in registers, and pads smaller heads to this size.
+inline constexpr int kMaxDeltaNetHead = 128;
+
+// Its convolution holds a token's earlier inputs in registers.
+inline constexpr int kMaxDeltaNetTaps = 4;
 
 }  // namespace mplan::gpu

@@ -81,10 +81,9 @@ constinit const Definition<pb::SumRouter> kSumRouterOp = {
     .flavour = [](const pb::SumRouter& op, const Context&) { return Flavour({{op.bias(), "bias"}}); },
     .support = {[](const pb::SumRouter& op, const Context& c) {
                   const double tokens = c[op.logits()].rows / c[op.out()].rows;
-                  return FirstReason({Unless(tokens <= gpu::kMaxSummedTokens,
-                                             "a router's tap sums at most {} tokens at once, not {}",
-                                             gpu::kMaxSummedTokens, tokens),
-                                      LacksKernel(op.sigmoid(), "a sigmoid router")});
+                  return Unless(tokens <= gpu::kMaxSummedTokens,
+                                "a router's tap sums at most {} tokens at once, not {}",
+                                gpu::kMaxSummedTokens, tokens);
                 },
                 kWorksInFp32},
 };

@@ -24,11 +24,6 @@ Dims CheckActivated(const auto& op, const Checker& c) {
   return out;
 }
 
-std::string FunctionReason(pb::Nonlinearity function) {
-  return FirstReason({LacksKernel(function == pb::GEGLU, "GeGLU"),
-                      LacksKernel(function == pb::CLAMPED_SWIGLU, "the clamped SwiGLU")});
-}
-
 std::string ActivationFlavour(const auto& op, TensorId out) {
   return Flavour({{out, "out"},
                   {op.used_rows(), "used_rows"},
@@ -110,10 +105,10 @@ constinit const Definition<pb::Activation> kActivationOp = {
     .sizes = kByFirstOperand,
     .flavour = [](const pb::Activation& op, const Context&) { return ActivationFlavour(op, op.out()); },
     .support = {[](const pb::Activation& op, const Context& c) {
-                  if (op.scale() == kNoTensor) return FunctionReason(op.function());
+                  if (op.scale() == kNoTensor) return std::string();
                   const double cols = c[op.x()].cols / (IsGated(op.function()) ? 2 : 1);
                   return FirstReason(
-                      {FunctionReason(op.function()), CastReason(c, {op.x(), op.out(), op.transposed()}),
+                      {CastReason(c, {op.x(), op.out(), op.transposed()}),
                        Unless(ResultOf(op, op.out()).dtype(c) == pb::E4M3 && Divides(8, cols),
                               "a fused activation writes only E4M3, in whole multiples of 8 columns")});
                 },
@@ -138,9 +133,8 @@ constinit const Definition<pb::ActivationBackward> kActivationBackwardOp = {
     .flavour = [](const pb::ActivationBackward& op,
                   const Context&) { return ActivationFlavour(op, kNoTensor); },
     .support = {[](const pb::ActivationBackward& op, const Context& c) {
-                  if (op.scale() == kNoTensor) return FunctionReason(op.function());
-                  return FirstReason({FunctionReason(op.function()),
-                                      CastReason(c, {op.x(), op.d_out(), op.d_x(), op.transposed()}),
+                  if (op.scale() == kNoTensor) return std::string();
+                  return FirstReason({CastReason(c, {op.x(), op.d_out(), op.d_x(), op.transposed()}),
                                       Unless(c[op.d_x()].dtype == pb::E5M2,
                                              "a fused activation's gradient is written only in E5M2")});
                 },

@@ -54,10 +54,7 @@ constinit const Definition<pb::CrossEntropy> kCrossEntropyOp = {
                           {op.ignored(), "ignored"},
                           {op.z_losses(), "z_loss"}});
         },
-    .support = {[](const pb::CrossEntropy& op, const Context&) {
-                  return LacksKernel(op.z_losses() != kNoTensor, "the output's z-loss");
-                },
-                kWorksInFp32},
+    .support = NoFallback(),
 };
 
 }  // namespace mplan::definitions

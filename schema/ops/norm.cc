@@ -24,22 +24,16 @@ void CheckNorm(const pb::Norm& op, const Checker& c) {
   CheckResult(c, {.out = op.out(), .scale = op.scale(), .amax = op.amax()}, x);
 }
 
-constexpr std::string_view kZeroCentered = "a zero-centred norm";
-constexpr std::string_view kSplitNorm = "a norm across tensor ranks";
-
-// In either direction.
-std::string RowsReason(const auto& op, const Context& c, TensorId row_means) {
+constexpr auto kRowsReason = [](const auto& op, const Context& c) {
   const double cols = c[op.x()].cols;
-  return FirstReason({Unless(cols <= gpu::kMaxNormCols, "the fused norms take at most {} columns, not {}",
-                             gpu::kMaxNormCols, cols),
-                      LacksKernel(op.zero_centered(), kZeroCentered),
-                      LacksKernel(row_means != kNoTensor, kSplitNorm)});
-}
+  return Unless(cols <= gpu::kMaxNormCols, "the fused norms take at most {} columns, not {}",
+                gpu::kMaxNormCols, cols);
+};
 
 std::string NormReason(const pb::Norm& op, const Context& c) {
-  if (op.scale() == kNoTensor) return RowsReason(op, c, op.mean_squares());
+  if (op.scale() == kNoTensor) return kRowsReason(op, c);
   return FirstReason(
-      {RowsReason(op, c, op.mean_squares()),
+      {kRowsReason(op, c),
        CastReason(c, {op.x(), op.x_bias(), op.residual(), op.sum(), op.weight(), op.bias(), op.out()}),
        Unless(c[op.out()].dtype == pb::E4M3, "a fused norm writes only E4M3")});
 }
@@ -77,10 +71,9 @@ void CheckHeadNormBackward(const pb::HeadNormBackward& op, const Checker& c) {
 }
 
 std::string HeadsReason(const pb::HeadNormShape& shape) {
-  return FirstReason({Unless(shape.head_size() <= gpu::kMaxNormedHeadSize,
-                             "the QK norm takes heads of at most {} columns, not {}", gpu::kMaxNormedHeadSize,
-                             shape.head_size()),
-                      LacksKernel(shape.zero_centered(), kZeroCentered)});
+  return Unless(shape.head_size() <= gpu::kMaxNormedHeadSize,
+                "the QK norm takes heads of at most {} columns, not {}", gpu::kMaxNormedHeadSize,
+                shape.head_size());
 }
 
 }  // namespace
@@ -122,10 +115,7 @@ constinit const Definition<pb::NormBackward> kNormBackwardOp = {
     .sizes = kByFirstOperand,
     .flavour = [](const pb::NormBackward& op,
                   const Context&) { return Flavour({{op.addend(), "addend"}, {op.d_bias(), "d_shift"}}); },
-    .support = {[](const pb::NormBackward& op, const Context& c) {
-                  return RowsReason(op, c, op.mean_products());
-                },
-                kWorksInFp32},
+    .support = {kRowsReason, kWorksInFp32},
 };
 
 constinit const Definition<pb::RowDot> kRowDotOp = {
@@ -142,8 +132,7 @@ constinit const Definition<pb::RowDot> kRowDotOp = {
     .profile_name = "row_dot",
     .sizes = kByFirstOperand,
     .flavour = [](const pb::RowDot& op, const Context&) { return Flavour({{op.weight(), "gain"}}); },
-    .support = {[](const pb::RowDot&, const Context&) { return LacksKernel(true, kSplitNorm); },
-                kWorksInFp32},
+    .support = NoFallback(),
 };
 
 constinit const Definition<pb::HeadNorm> kHeadNormOp = {

@@ -48,10 +48,7 @@ constinit const Definition<pb::RopeTable> kRopeTableOp = {
     .profile_name = "rope_table",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {[](const pb::RopeTable& op, const Context&) {
-                  return LacksKernel(op.has_amplitude(), "YaRN's table, which is made once");
-                },
-                kWorksInFp32},
+    .support = NoFallback(),
 };
 
 constinit const Definition<pb::Rope> kRopeOp = {

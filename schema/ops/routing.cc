@@ -56,23 +56,19 @@ constexpr auto kTopKReason = [](const auto& op, const Context& c) {
                 gpu::kMaxTopK, top_k);
 };
 
-constexpr std::string_view kBalancingBias = "a router's balancing bias";
-
 std::string ChoiceReason(const pb::TopK& op, const Context& c) {
-  return FirstReason({kTopKReason(op, c), LacksKernel(op.balancing_bias() != kNoTensor, kBalancingBias),
-                      LacksKernel(op.groups() > 0, "group-limited routing")});
+  return FirstReason({kTopKReason(op, c), Unless(op.groups() <= gpu::kMaxRouterGroups,
+                                                 "the fused router takes at most {} groups, not {}",
+                                                 gpu::kMaxRouterGroups, op.groups())});
 }
 
-constexpr auto kGateReason = [](const auto& op, const Context& c) {
-  return FirstReason({kTopKReason(op, c), LacksKernel(op.sigmoid(), "a sigmoid router"),
-                      LacksKernel(op.has_scale(), "a router's output scale")});
-};
+std::string CountReason(double experts) {
+  return Unless(experts <= gpu::kMaxSortedExperts, "the fused router takes at most {} experts, not {}",
+                gpu::kMaxSortedExperts, experts);
+}
 
 std::string SortReason(const pb::SortByExpert& op, const Context& c) {
-  const auto experts = static_cast<int64_t>(c[op.tokens_per_expert()].cols);
-  return FirstReason({kTopKReason(op, c), Unless(experts <= gpu::kMaxSortedExperts,
-                                                 "the fused router takes at most {} experts, not {}",
-                                                 gpu::kMaxSortedExperts, experts)});
+  return FirstReason({kTopKReason(op, c), CountReason(c[op.tokens_per_expert()].cols)});
 }
 
 // The reference kernels hold up to about this many 8-byte values for each token and expert.
@@ -112,7 +108,7 @@ constinit const Definition<pb::ExcessLoad> kExcessLoadOp = {
     .profile_name = "excess_load",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {[](const pb::ExcessLoad&, const Context&) { return LacksKernel(true, kBalancingBias); },
+    .support = {[](const pb::ExcessLoad& op, const Context& c) { return CountReason(c[op.out()].cols); },
                 kWorksInFp32},
 };
 
@@ -145,7 +141,7 @@ constinit const Definition<pb::Gate> kGateOp = {
     .sizes = kByFirstOperand,
     .flavour = [](const pb::Gate& op,
                   const Context&) { return Flavour({{op.bias(), "bias"}, {op.losses(), "losses"}}); },
-    .support = {kGateReason, kHoldsScores},
+    .support = {kTopKReason, kHoldsScores},
 };
 
 constinit const Definition<pb::GateBackward> kGateBackwardOp = {
@@ -163,7 +159,7 @@ constinit const Definition<pb::GateBackward> kGateBackwardOp = {
     .profile_name = "gate_backward",
     .sizes = kByFirstOperand,
     .flavour = [](const pb::GateBackward& op, const Context&) { return Flavour({{op.bias(), "bias"}}); },
-    .support = {kGateReason, kHoldsScores},
+    .support = {kTopKReason, kHoldsScores},
 };
 
 }  // namespace mplan::definitions

@@ -22,16 +22,6 @@ void CheckLookup(const auto& op, const Checker& c, const Dims& table, const Dims
             "the pad token must lie in the table");
 }
 
-constexpr auto kScaleReason = [](const auto& op, const Context&) {
-  return LacksKernel(op.has_scale(), "a scaled embedding");
-};
-
-// The reference kernels copy the rows that they look up, in fp32, and never the table.
-double LookupBytes(const Dims& rows) {
-  constexpr double kCopies = 6;
-  return kCopies * rows.elements() * sizeof(float);
-}
-
 }  // namespace
 
 constinit const Definition<pb::FetchBatch> kFetchBatchOp = {
@@ -97,10 +87,7 @@ constinit const Definition<pb::ShiftBatch> kShiftBatchOp = {
     .profile_name = "shift_batch",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {[](const pb::ShiftBatch&, const Context&) {
-                  return LacksKernel(true, "the shifted tokens of multi-token prediction");
-                },
-                kWorksInFp32},
+    .support = NoFallback(),
 };
 
 // A lookup touches few of its table's rows.
@@ -118,7 +105,7 @@ constinit const Definition<pb::Embed> kEmbedOp = {
     .profile_name = "embed",
     .sizes = kByFirstOperand,
     .flavour = [](const pb::Embed& op, const Context&) { return Flavour({{op.addend(), "addend"}}); },
-    .support = {kScaleReason, [](const pb::Embed& op, const Context& c) { return LookupBytes(c[op.out()]); }},
+    .support = NoFallback(),
 };
 
 constinit const Definition<pb::EmbedBackward> kEmbedBackwardOp = {
@@ -139,8 +126,7 @@ constinit const Definition<pb::EmbedBackward> kEmbedBackwardOp = {
           return sizes;
         },
     .flavour = [](const pb::EmbedBackward&, const Context& c) { return Flavour({{c.accumulates(), "add"}}); },
-    .support = {kScaleReason,
-                [](const pb::EmbedBackward& op, const Context& c) { return LookupBytes(c[op.d_out()]); }},
+    .support = NoFallback(),
 };
 
 }  // namespace mplan::definitions

@@ -86,10 +86,7 @@ constinit const Definition<pb::SignUpdate> kSignUpdateOp = {
     .profile_name = "sign_update",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {[](const pb::SignUpdate&, const Context&) {
-                  return LacksKernel(true, "a router's balancing bias");
-                },
-                kWorksInFp32},
+    .support = NoFallback(),
 };
 
 }  // namespace mplan::definitions

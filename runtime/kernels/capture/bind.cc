@@ -12,8 +12,11 @@ static_assert(kMaxTokensInGroup <= kMaxSummedTokens);
 Kernel Bind(const pb::SumRouter& op, const BindContext& at) {
   const Matrix logits = ToMatrix(at.Typed(op.logits(), pb::F32));
   const Matrix out = at.Like(op.logits(), op.out());
-  return Launcher(SumRouterArgs{
-      .logits = logits, .bias = at.Rows(op.bias()), .out = out, .term = static_cast<RouterTerm>(op.term())});
+  return Launcher(SumRouterArgs{.logits = logits,
+                                .bias = at.Rows(op.bias()),
+                                .out = out,
+                                .term = static_cast<RouterTerm>(op.term()),
+                                .sigmoid = op.sigmoid()});
 }
 
 Kernel Bind(const pb::CountChoices& op, const BindContext& at) {

@@ -44,8 +44,10 @@ void Taps(Case& c) {
   constexpr RouterSize kRouter{2, 700, 16, 2};
   c.Join(pb::TENSOR, 1, 2);
   AddCountChoices(c, {kRouter, 2});
-  for (const auto term : {pb::SumRouter::PROBABILITIES, pb::SumRouter::ENTROPY})
+  for (const auto term : {pb::SumRouter::PROBABILITIES, pb::SumRouter::ENTROPY}) {
     AddSumRouter(c, {kRouter, 50}, term, /*bias=*/true);
+    AddSumRouter(c, {kRouter, 50}, term, /*bias=*/false).set_sigmoid(true);
+  }
   AddTopLogits(c, kRows, 16, 1500);
 }
 

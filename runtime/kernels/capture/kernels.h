@@ -11,6 +11,7 @@ enum class RouterTerm : uint8_t { kProbabilities, kEntropy, kScores };
 struct SumRouterArgs {
   Matrix logits, bias, out;
   RouterTerm term;
+  bool sigmoid;
 };
 void Launch(const SumRouterArgs& args, cudaStream_t stream);
 

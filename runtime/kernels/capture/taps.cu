@@ -23,29 +23,20 @@ __global__ void __launch_bounds__(kMaxSummedTokens* kWarp) SumRouterKernel(SumRo
   AwaitEarlierKernels();
   const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int experts = args.logits.cols;
-  const auto score = [&](int expert) { return Score(args.logits, args.bias, token, expert); };
-  float peak = -INFINITY;
-  for (int expert = Lane(); expert < experts; expert += kWarp) peak = max(peak, score(expert));
-  peak = WarpMax(peak);
-  float total = 0;
-  float surprise = 0;
-  for (int expert = Lane(); expert < experts; expert += kWarp) {
-    const float below = peak - score(expert);
-    const float share = expf(-below);
-    total += share;
-    if (share > 0) surprise += share * below;
-  }
-  total = WarpSum(total);
-
+  const TokenScores scores(args.logits, args.bias, token, args.sigmoid);
   if (args.term == RouterTerm::kEntropy) {
-    const float sum = SumOverWarps(logf(total) + WarpSum(surprise) / total);
+    const float sum = SumOverWarps(scores.Sum([&scores](int expert) {
+      const float probability = scores.Probability(expert);
+      return probability == 0 ? 0.0F : -probability * logf(probability);
+    }));
     if (threadIdx.y == 0 && Lane() == 0) *args.out.At<float>(blockIdx.x, 0) = sum;
     return;
   }
   for (int first = 0; first < experts; first += kWarp) {
     const int expert = first + Lane();
-    float term = expert < experts ? score(expert) : 0.0F;
-    if (args.term == RouterTerm::kProbabilities) term = expf(term - peak) / total;
+    float term = 0;
+    if (expert < experts)
+      term = args.term == RouterTerm::kScores ? scores.Of(expert) : scores.Probability(expert);
     const float sum = SumOverWarps(term);
     if (threadIdx.y == 0 && expert < experts) *args.out.At<float>(blockIdx.x, expert) = sum;
   }

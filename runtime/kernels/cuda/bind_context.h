@@ -6,6 +6,7 @@
 
 #include "runtime/kernels/binding.h"
 #include "runtime/kernels/cuda/matrix.h"
+#include "runtime/kernels/cuda/tensor_cores.h"
 #include "schema/kernel_limits.h"
 #include "schema/op_list.h"
 #include "support/error.h"
@@ -45,9 +46,10 @@ class NoKernel : public Error {
 // What Bind throws for a kind of op that always has a FallbackReason.
 inline NoKernel OnlyReference() { return NoKernel("it has only its reference kernel"); }
 
-template <typename Args>
-Kernel Launcher(const Args& args) {
-  return {.launch = [args](Stream stream) { Launch(args, ToCuda(stream)); }};
+// Launches each in turn.
+template <typename... Args>
+Kernel Launcher(const Args&... args) {
+  return {.launch = [args...](Stream stream) { (Launch(args, ToCuda(stream)), ...); }};
 }
 
 class Attentions;
@@ -65,6 +67,8 @@ class BindContext {
   bool accumulate() const { return binding_.accumulate; }
   Gemms& gemms() const;
   Attentions& attentions() const;
+  // Throws if this GPU or build has none.
+  TensorCores tensor_cores() const;
 
   View operator[](TensorId id) const { return binding_[id]; }
   View Typed(TensorId id, pb::DType dtype) const;

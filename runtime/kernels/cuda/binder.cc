@@ -33,6 +33,11 @@ Gemms& BindContext::gemms() const { return binder_.gemms_; }
 Attentions& BindContext::attentions() const { return binder_.attentions_; }
 const void* BindContext::UploadBytes(std::string_view bytes) const { return binder_.Upload(bytes); }
 
+TensorCores BindContext::tensor_cores() const {
+  if (binder_.tensor_cores_ == TensorCores::kNone) throw NoKernel("it needs an Ampere GPU or a later one");
+  return binder_.tensor_cores_;
+}
+
 View BindContext::Typed(TensorId id, pb::DType dtype) const {
   const View view = binding_[id];
   if (view && view.dtype != dtype)

@@ -7,6 +7,7 @@
 #include "runtime/kernels/attention/attentions.h"
 #include "runtime/kernels/binding.h"
 #include "runtime/kernels/cuda/handles.h"
+#include "runtime/kernels/cuda/tensor_cores.h"
 #include "runtime/kernels/linear/gemm.h"
 
 namespace mplan::gpu {
@@ -17,8 +18,12 @@ pb::Target::Architecture CurrentArchitecture();
 class Binder {
  public:
   // Binding runs trials on `stream`, and waits for them.
-  Binder(int ordinal, cudaStream_t stream)
-      : ordinal_(ordinal), stream_(stream), gemms_(stream), attentions_(stream) {}
+  Binder(int ordinal, cudaStream_t stream, TensorCores tensor_cores = BestTensorCores())
+      : ordinal_(ordinal),
+        stream_(stream),
+        tensor_cores_(tensor_cores),
+        gemms_(stream),
+        attentions_(stream) {}
 
   // The reference kernel exactly where the plan has a FallbackReason. Throws if the fast one cannot run.
   Kernel Bind(const pb::Op& op, const Binding& binding);
@@ -31,6 +36,7 @@ class Binder {
 
   int ordinal_;
   cudaStream_t stream_;
+  TensorCores tensor_cores_;
   Gemms gemms_;
   Attentions attentions_;
   std::map<std::string, DeviceMemory, std::less<>> uploads_;

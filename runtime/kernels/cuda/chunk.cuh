@@ -120,6 +120,18 @@ __device__ inline Floats operator+(Floats a, const Floats& b) {
   return a;
 }
 
+__device__ inline Floats operator+(Floats a, float b) {
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) a[i] += b;
+  return a;
+}
+
+__device__ inline Floats operator*(Floats a, float b) {
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) a[i] *= b;
+  return a;
+}
+
 // The chunk of this thread in a ChunkGrid. The last block has threads beyond the last row.
 struct Place {
   int64_t row;

@@ -1,5 +1,3 @@
-#include <array>
-
 #include "runtime/kernels/elementwise/kernels.h"
 #include "runtime/kernels/elementwise/nonlinearity.cuh"
 #include "runtime/kernels/fp8/cast.cuh"
@@ -22,62 +20,67 @@ Grid GridFor(const Matrix& shape, const int32_t* used_rows) {
   return used_rows != nullptr ? Capped(whole) : whole;
 }
 
-template <typename T, bool kWide>
-__global__ void SwigluKernel(ActivationArgs args) {
-  AwaitEarlierKernels();
-  const int64_t cols = args.out.cols;
-  ForEachChunk(args.out, args.used_rows, [&](int64_t row, int64_t col) {
-    const Floats gate = Unpack(Load<kWide>(args.x.At<T>(row, col), cols - col));
-    const Floats up = Unpack(Load<kWide>(args.x.At<T>(row, cols + col), cols - col));
-    Store<T, kWide>(args.out, row, col, Swiglu(gate, up));
-  });
+template <Nonlinearity kFunction>
+constexpr bool kIsGated = kFunction != Nonlinearity::kGelu && kFunction != Nonlinearity::kGeluTanh;
+
+template <Nonlinearity kFunction>
+__device__ Point ChosenGelu(float x) {
+  return kFunction == Nonlinearity::kGelu ? Gelu(x) : GeluTanh(x);
 }
 
-template <typename T, bool kWide>
-__global__ void SwigluBackwardKernel(ActivationBackwardArgs args) {
-  AwaitEarlierKernels();
-  const int64_t cols = args.d_out.cols;
-  ForEachChunk(args.d_out, args.used_rows, [&](int64_t row, int64_t col) {
-    const Floats gate = Unpack(Load<kWide>(args.x.At<T>(row, col), cols - col));
-    const Floats up = Unpack(Load<kWide>(args.x.At<T>(row, cols + col), cols - col));
-    const Floats d_out = Unpack(Load<kWide>(args.d_out.At<T>(row, col), cols - col));
-    Floats d_gate, d_up;
-    SwigluBackward(gate, up, d_out, d_gate, d_up);
-    Store<kWide>(args.d_x.At<T>(row, col), cols - col, d_gate);
-    Store<kWide>(args.d_x.At<T>(row, cols + col), cols - col, d_up);
-  });
-}
-
-// Replaces each x by use(i, the chosen GELU at x).
-__device__ Floats MapGelu(Nonlinearity function, Floats x, const auto& use) {
-  if (function == Nonlinearity::kGelu) {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) x[i] = use(i, Gelu(x[i]));
+// load(half) gives a chunk of the gate, then of `up`; or of the whole input, if there is no gate.
+template <Nonlinearity kFunction>
+__device__ Floats Activate(const auto& load) {
+  Floats x = load(0);
+  if constexpr (kIsGated<kFunction>) {
+    x = Gated<kFunction>(x, load(1));
   } else {
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) x[i] = use(i, GeluTanh(x[i]));
+    for (int i = 0; i < kChunk; ++i) x[i] = ChosenGelu<kFunction>(x[i]).value;
   }
   return x;
 }
 
-template <typename T, bool kWide>
-__global__ void GeluKernel(ActivationArgs args) {
+template <Nonlinearity kFunction>
+constexpr int kHalves = kIsGated<kFunction> ? 2 : 1;
+
+// `d_x` has a chunk for each half.
+template <Nonlinearity kFunction>
+__device__ void Differentiate(const auto& load, const Floats& d_out, Floats* d_x) {
+  const Floats x = load(0);
+  if constexpr (kIsGated<kFunction>) {
+    GatedBackward<kFunction>(x, load(1), d_out, d_x[0], d_x[1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) d_x[0][i] = d_out[i] * ChosenGelu<kFunction>(x[i]).slope;
+  }
+}
+
+template <Nonlinearity kFunction, typename T, bool kWide>
+__global__ void ActivationKernel(ActivationArgs args) {
   AwaitEarlierKernels();
+  const int64_t cols = args.out.cols;
   ForEachChunk(args.out, args.used_rows, [&](int64_t row, int64_t col) {
-    const Floats x = Unpack(Load<T, kWide>(args.x, row, col));
-    Store<T, kWide>(args.out, row, col,
-                    MapGelu(args.function, x, [](int, Point gelu) { return gelu.value; }));
+    const auto load = [&](int half) {
+      return Unpack(Load<kWide>(args.x.At<T>(row, half * cols + col), cols - col));
+    };
+    Store<T, kWide>(args.out, row, col, Activate<kFunction>(load));
   });
 }
 
-template <typename T, bool kWide>
-__global__ void GeluBackwardKernel(ActivationBackwardArgs args) {
+template <Nonlinearity kFunction, typename T, bool kWide>
+__global__ void ActivationBackwardKernel(ActivationBackwardArgs args) {
   AwaitEarlierKernels();
+  const int64_t cols = args.d_out.cols;
   ForEachChunk(args.d_out, args.used_rows, [&](int64_t row, int64_t col) {
-    const Chunk<T> x = Load<T, kWide>(args.x, row, col);
-    const Floats d_out = Unpack(Load<T, kWide>(args.d_out, row, col));
-    const auto chain = [&d_out](int i, Point gelu) { return d_out[i] * gelu.slope; };
-    Store<T, kWide>(args.d_x, row, col, MapGelu(args.function, Unpack(x), chain));
+    const auto load = [&](int half) {
+      return Unpack(Load<kWide>(args.x.At<T>(row, half * cols + col), cols - col));
+    };
+    Floats d_x[kHalves<kFunction>];
+    Differentiate<kFunction>(load, Unpack(Load<kWide>(args.d_out.At<T>(row, col), cols - col)), d_x);
+#pragma unroll
+    for (int half = 0; half < kHalves<kFunction>; ++half)
+      Store<kWide>(args.d_x.At<T>(row, half * cols + col), cols - col, d_x[half]);
   });
 }
 
@@ -86,57 +89,56 @@ __global__ void __launch_bounds__(kTileThreads, kResidentTiles)
     ActivationCastKernel(ActivationCastArgs args) {
   AwaitEarlierKernels();
   CastTile<false, 1>(args.result, [&](int64_t row, int64_t col, Floats* out) {
-    const Floats x = LoadBf16(args.x, row, col);
-    out[0] = kFunction == Nonlinearity::kSwiglu
-                 ? Swiglu(x, LoadBf16(args.x, row, args.result.cols + col))
-                 : MapGelu(kFunction, x, [](int, Point gelu) { return gelu.value; });
-  });
-}
-
-__global__ void __launch_bounds__(kTileThreads, kResidentTiles)
-    SwigluBackwardCastKernel(ActivationCastArgs args) {
-  AwaitEarlierKernels();
-  CastTile<true, 2>(args.result, [&](int64_t row, int64_t col, Floats* d_x) {
-    SwigluBackward(LoadBf16(args.x, row, col), LoadBf16(args.x, row, args.d_out.cols + col),
-                   LoadBf16(args.d_out, row, col), d_x[0], d_x[1]);
+    out[0] =
+        Activate<kFunction>([&](int half) { return LoadBf16(args.x, row, half * args.result.cols + col); });
   });
 }
 
 template <Nonlinearity kFunction>
 __global__ void __launch_bounds__(kTileThreads, kResidentTiles)
-    GeluBackwardCastKernel(ActivationCastArgs args) {
+    ActivationBackwardCastKernel(ActivationCastArgs args) {
   AwaitEarlierKernels();
-  CastTile<true, 1>(args.result, [&](int64_t row, int64_t col, Floats* d_x) {
-    const Floats d_out = LoadBf16(args.d_out, row, col);
-    d_x[0] = MapGelu(kFunction, LoadBf16(args.x, row, col),
-                     [&d_out](int i, Point gelu) { return d_out[i] * gelu.slope; });
+  CastTile<true, kHalves<kFunction>>(args.result, [&](int64_t row, int64_t col, Floats* d_x) {
+    const auto load = [&](int half) { return LoadBf16(args.x, row, half * args.d_out.cols + col); };
+    Differentiate<kFunction>(load, LoadBf16(args.d_out, row, col), d_x);
   });
+}
+
+// Calls body<kFunction>().
+void WithFunction(Nonlinearity function, const auto& body) {
+  using enum Nonlinearity;
+  switch (function) {
+    case kSwiglu: return body.template operator()<kSwiglu>();
+    case kGelu: return body.template operator()<kGelu>();
+    case kGeluTanh: return body.template operator()<kGeluTanh>();
+    case kGeglu: return body.template operator()<kGeglu>();
+    case kClampedSwiglu: return body.template operator()<kClampedSwiglu>();
+  }
 }
 
 }  // namespace
 
 void Launch(const ActivationCastArgs& args, cudaStream_t stream) {
-  using enum Nonlinearity;
-  const std::array forward = {ActivationCastKernel<kSwiglu>, ActivationCastKernel<kGelu>,
-                              ActivationCastKernel<kGeluTanh>};
-  const std::array backward = {SwigluBackwardCastKernel, GeluBackwardCastKernel<kGelu>,
-                               GeluBackwardCastKernel<kGeluTanh>};
-  Run((args.d_out ? backward : forward).at(static_cast<size_t>(args.function)),
-      CastingTile::GridOver(args.result.rows, args.d_out ? args.d_out.cols : args.result.cols), stream, args);
+  WithFunction(args.function, [&]<Nonlinearity kFunction>() {
+    Run(args.d_out ? ActivationBackwardCastKernel<kFunction> : ActivationCastKernel<kFunction>,
+        CastingTile::GridOver(args.result.rows, args.d_out ? args.d_out.cols : args.result.cols), stream,
+        args);
+  });
 }
 
 void Launch(const ActivationArgs& args, cudaStream_t stream) {
-  WithLayout(args.x.type, AllWide({args.x, args.out}), [&]<typename T, bool kWide>() {
-    Run(args.function == Nonlinearity::kSwiglu ? SwigluKernel<T, kWide> : GeluKernel<T, kWide>,
-        GridFor(args.out, args.used_rows), stream, args);
+  WithFunction(args.function, [&]<Nonlinearity kFunction>() {
+    WithLayout(args.x.type, AllWide({args.x, args.out}), [&]<typename T, bool kWide>() {
+      Run(ActivationKernel<kFunction, T, kWide>, GridFor(args.out, args.used_rows), stream, args);
+    });
   });
 }
 
 void Launch(const ActivationBackwardArgs& args, cudaStream_t stream) {
-  WithLayout(args.x.type, AllWide({args.x, args.d_out, args.d_x}), [&]<typename T, bool kWide>() {
-    Run(args.function == Nonlinearity::kSwiglu ? SwigluBackwardKernel<T, kWide>
-                                               : GeluBackwardKernel<T, kWide>,
-        GridFor(args.d_out, args.used_rows), stream, args);
+  WithFunction(args.function, [&]<Nonlinearity kFunction>() {
+    WithLayout(args.x.type, AllWide({args.x, args.d_out, args.d_x}), [&]<typename T, bool kWide>() {
+      Run(ActivationBackwardKernel<kFunction, T, kWide>, GridFor(args.d_out, args.used_rows), stream, args);
+    });
   });
 }
 

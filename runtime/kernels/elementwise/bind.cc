@@ -4,8 +4,7 @@
 
 namespace mplan::gpu {
 
-// The later ones fall back.
-static_assert(static_cast<int>(Nonlinearity::kGeluTanh) == pb::GELU_TANH);
+static_assert(static_cast<int>(Nonlinearity::kClampedSwiglu) == pb::Nonlinearity_MAX);
 
 Kernel Bind(const pb::Add& op, const BindContext& at) { return Launcher(Addition(op, at, op.out())); }
 

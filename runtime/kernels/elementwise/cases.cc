@@ -5,8 +5,10 @@
 namespace mplan {
 namespace {
 
-Shape ActivationInput(Shape out, pb::Nonlinearity function) {
-  return {out.rows, IsGated(function) ? 2 * out.cols : out.cols};
+// Wide enough that a clamp has work to do.
+TensorId ActivationInput(Case& c, Shape out, pb::Nonlinearity function) {
+  return c.Normal(c.dtype, {out.rows, IsGated(function) ? 2 * out.cols : out.cols}, 0,
+                  function == pb::CLAMPED_SWIGLU ? 5 : 2);
 }
 
 }  // namespace
@@ -38,7 +40,7 @@ pb::MultiplyBackward& AddMultiplyBackward(Case& c, Shape shape, int64_t y_cols, 
 
 pb::Activation& AddActivation(Case& c, Shape shape, pb::Nonlinearity function) {
   pb::Activation& op = *c.AddOp().mutable_activation();
-  op.set_x(c.Normal(c.dtype, ActivationInput(shape, function), 0, 2));
+  op.set_x(ActivationInput(c, shape, function));
   op.set_out(c.Poisoned(shape));
   op.set_function(function);
   return op;
@@ -47,9 +49,9 @@ pb::Activation& AddActivation(Case& c, Shape shape, pb::Nonlinearity function) {
 pb::ActivationBackward& AddActivationBackward(Case& c, Shape shape, pb::Nonlinearity function,
                                               Options options) {
   pb::ActivationBackward& op = *c.AddOp().mutable_activation_backward();
-  op.set_x(c.Normal(c.dtype, ActivationInput(shape, function), 0, 2));
+  op.set_x(ActivationInput(c, shape, function));
   op.set_d_out(c.Normal(shape));
-  op.set_d_x(options.in_place ? op.x() : c.Poisoned(ActivationInput(shape, function)));
+  op.set_d_x(options.in_place ? op.x() : c.Poisoned(c.ShapeOf(op.x())));
   op.set_function(function);
   return op;
 }
@@ -66,18 +68,11 @@ void Gates(Case& c) {
 }
 
 void Activations(Case& c) {
-  for (const pb::Nonlinearity function : {pb::SWIGLU, pb::GELU, pb::GELU_TANH}) {
+  for (const pb::Nonlinearity function : kNonlinearities) {
     AddActivation(c, kRows, function);
     AddActivationBackward(c, kRows, function, {});
     LimitRows(c, AddActivation(c, kRows, function), 33);
     LimitRows(c, AddActivationBackward(c, kRows, function, {.in_place = true}), 33);
-  }
-}
-
-void OtherGatedActivations(Case& c) {
-  for (const pb::Nonlinearity function : {pb::GEGLU, pb::CLAMPED_SWIGLU}) {
-    AddActivation(c, kRows, function);
-    AddActivationBackward(c, kRows, function, {});
   }
 }
 
@@ -88,7 +83,6 @@ Checks ElementwiseChecks() {
       {"additions", kAllTypes, [](Case& c) { AddAdd(c, kRows, kEverything); }},
       {"multiplications", kAllTypes, Gates},
       {"activations", kAllTypes, Activations},
-      {"GeGLU and the clamped SwiGLU", kAllTypes, OtherGatedActivations, Expecting({.fallback = true})},
   };
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "runtime/selftest/kernels/case.h"
 
 namespace mplan {
@@ -27,6 +29,9 @@ pb::Add& AddAdd(Case& c, Shape shape, Options options);
 // `y_cols` is the shape's, or 1.
 pb::Multiply& AddMultiply(Case& c, Shape shape, int64_t y_cols, Options options = {});
 pb::MultiplyBackward& AddMultiplyBackward(Case& c, Shape shape, int64_t y_cols, Options options = {});
+
+inline constexpr std::array kNonlinearities = {pb::SWIGLU, pb::GELU, pb::GELU_TANH, pb::GEGLU,
+                                               pb::CLAMPED_SWIGLU};
 
 // The shape is that of the activation's output.
 pb::Activation& AddActivation(Case& c, Shape shape, pb::Nonlinearity function);

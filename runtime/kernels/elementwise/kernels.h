@@ -28,7 +28,7 @@ struct MultiplyBackwardArgs {
 void Launch(const MultiplyBackwardArgs& args, cudaStream_t stream);
 
 // Numbered as pb::Nonlinearity.
-enum class Nonlinearity : uint8_t { kSwiglu, kGelu, kGeluTanh };
+enum class Nonlinearity : uint8_t { kSwiglu, kGelu, kGeluTanh, kGeglu, kClampedSwiglu };
 
 struct ActivationArgs {
   Matrix x, out;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/elementwise/kernels.h"
 
 namespace mplan::gpu {
 
@@ -33,19 +34,40 @@ __device__ inline Point GeluTanh(float x) {
   return {x * gate, gate + x * gate * (1 - gate) * (kLinear + 3 * kCubic * x * x)};
 }
 
-__device__ inline Floats Swiglu(const Floats& gate, Floats up) {
+inline constexpr float kClampLimit = 7;
+
+// A gated activation is the product of a function of each half.
+template <Nonlinearity kFunction>
+__device__ Point OfGate(float x) {
+  if (kFunction == Nonlinearity::kSwiglu) return Silu(x);
+  if (kFunction == Nonlinearity::kGeglu) return GeluTanh(x);
+  constexpr float kSteepness = 1.702F;
+  const bool clamped = x > kClampLimit;
+  const Point silu = Silu(kSteepness * (clamped ? kClampLimit : x));
+  return {silu.value * (1 / kSteepness), clamped ? 0.0F : silu.slope};
+}
+
+template <Nonlinearity kFunction>
+__device__ Point OfUp(float x) {
+  if (kFunction != Nonlinearity::kClampedSwiglu) return {x, 1};
+  return fabsf(x) > kClampLimit ? Point{copysignf(kClampLimit, x) + 1, 0} : Point{x + 1, 1};
+}
+
+template <Nonlinearity kFunction>
+__device__ Floats Gated(const Floats& gate, Floats up) {
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) up[i] *= Silu(gate[i]).value;
+  for (int i = 0; i < kChunk; ++i) up[i] = OfUp<kFunction>(up[i]).value * OfGate<kFunction>(gate[i]).value;
   return up;
 }
 
-__device__ inline void SwigluBackward(const Floats& gate, const Floats& up, const Floats& d_out,
-                                      Floats& d_gate, Floats& d_up) {
+template <Nonlinearity kFunction>
+__device__ void GatedBackward(const Floats& gate, const Floats& up, const Floats& d_out, Floats& d_gate,
+                              Floats& d_up) {
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    const Point silu = Silu(gate[i]);
-    d_gate[i] = d_out[i] * up[i] * silu.slope;
-    d_up[i] = d_out[i] * silu.value;
+    const Point of_gate = OfGate<kFunction>(gate[i]), of_up = OfUp<kFunction>(up[i]);
+    d_gate[i] = d_out[i] * of_up.value * of_gate.slope;
+    d_up[i] = d_out[i] * of_gate.value * of_up.slope;
   }
 }
 

@@ -27,11 +27,10 @@ Arrivals ArrivalsOf(const auto& op, const BindContext& at) {
 }
 
 // Gives Hopper's kernels their workspace, if this GPU has them and it fits.
-GroupedGemmArgs WithBestKernel(GroupedGemmArgs args, std::span<std::byte> workspace) {
-  const GroupedKernels best = BestGroupedKernels();
-  if (best == GroupedKernels::kNone) throw NoKernel("grouped GEMMs need an Ampere GPU or a later one");
+GroupedGemmArgs WithBestKernel(const BindContext& at, GroupedGemmArgs args, std::span<std::byte> workspace) {
+  const TensorCores best = at.tensor_cores();
   const int64_t needed = HopperWorkspaceBytes(args.groups, std::max(args.inputs.cols, args.outputs.cols));
-  if (best == GroupedKernels::kHopper && std::ssize(workspace) >= needed) args.workspace = workspace.data();
+  if (best == TensorCores::kHopper && std::ssize(workspace) >= needed) args.workspace = workspace.data();
   return args;
 }
 
@@ -71,7 +70,8 @@ Kernel Bind(const pb::ExpertOffsets& op, const BindContext& at) {
 Kernel Bind(const pb::GroupedGemm& op, const BindContext& at) {
   const Matrix x = at.Rows(op.x());
   const Matrix out = at.Like(op.x(), op.out());
-  return Launcher(WithBestKernel({.pass = op.backward() ? GroupedPass::kInputGradient : GroupedPass::kForward,
+  return Launcher(WithBestKernel(at,
+                                 {.pass = op.backward() ? GroupedPass::kInputGradient : GroupedPass::kForward,
                                   .inputs = op.backward() ? out : x,
                                   .outputs = op.backward() ? x : out,
                                   .matrices = at.Like(op.x(), op.matrices()),
@@ -84,7 +84,8 @@ Kernel Bind(const pb::GroupedGemm& op, const BindContext& at) {
 Kernel Bind(const pb::GroupedWeightGradient& op, const BindContext& at) {
   const Matrix d_out = at.Rows(op.d_out());
   const int groups = at.Columns(op.offsets()) - 1;
-  const GroupedGemmArgs gemm = WithBestKernel({.pass = GroupedPass::kWeightGradient,
+  const GroupedGemmArgs gemm = WithBestKernel(at,
+                                              {.pass = GroupedPass::kWeightGradient,
                                                .inputs = at.Like(op.d_out(), op.x()),
                                                .outputs = d_out,
                                                .matrices = ToMatrix(at.Typed(op.d_matrices(), pb::F32)),

@@ -264,14 +264,6 @@ void LaunchPass(const GroupedGemmArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-GroupedKernels BestGroupedKernels() {
-  const int generation = GpuAttribute(cudaDevAttrComputeCapabilityMajor);
-  if (kBuiltForHopper && generation == 9) return GroupedKernels::kHopper;
-  cudaFuncAttributes code;
-  Check(cudaFuncGetAttributes(&code, GroupedGemmKernel<__half, GroupedPass::kForward>), "load a kernel");
-  return code.ptxVersion >= 80 ? GroupedKernels::kAmpere : GroupedKernels::kNone;
-}
-
 void Launch(const GroupedGemmArgs& args, cudaStream_t stream) {
   switch (args.pass) {
     case GroupedPass::kForward: return LaunchPass<GroupedPass::kForward>(args, stream);

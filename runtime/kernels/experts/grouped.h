@@ -23,10 +23,6 @@ struct GroupedGemmArgs {
 };
 void Launch(const GroupedGemmArgs& args, cudaStream_t stream);
 
-// The fastest that this build holds for the current GPU.
-enum class GroupedKernels : uint8_t { kNone, kAmpere, kHopper };
-GroupedKernels BestGroupedKernels();
-
 // A Hopper workspace holds CUTLASS's tensor maps, a table of the groups and a row of zeros.
 inline constexpr int64_t kTensorMapBytes = 256 << 10;
 inline constexpr int64_t kTableBytesPerGroup = 128;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/kernels/experts/grouped.h"
+#include "runtime/kernels/cuda/tensor_cores.h"
 #include "runtime/kernels/linear/kernels.h"
 
 namespace mplan::gpu {
@@ -19,7 +19,7 @@ bool IsHalf(pb::DType type) { return type == pb::BF16 || type == pb::F16; }
 template <typename Args>
 CustomGemm Offer([[maybe_unused]] const Args& args, [[maybe_unused]] const View& sums) {
   if constexpr (kBuiltForHopper) {
-    if (BestGroupedKernels() == GroupedKernels::kHopper) {
+    if (BestTensorCores() == TensorCores::kHopper) {
       return {.launch = [args](cudaStream_t stream) { Launch(args, stream); },
               .fills_gpu = BusyShare(sums.rows, sums.cols) >= kLeastBusyShare};
     }

@@ -32,7 +32,9 @@ Kernel Bind(const pb::CrossEntropy& op, const BindContext& at) {
                        .losses = at.Floats(op.losses()),
                        .d_logits = at.Like(op.logits(), op.d_logits()),
                        .ignored = at.Floats(op.ignored()),
-                       .weight = op.weight()});
+                       .weight = op.weight(),
+                       .z_losses = at.Floats(op.z_losses()),
+                       .z_weight = op.z_losses() != kNoTensor ? op.z_weight() : 0});
 }
 
 }  // namespace mplan::gpu

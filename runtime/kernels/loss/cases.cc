@@ -60,7 +60,7 @@ Checks LossChecks() {
   return {
       {"loss", kAllTypes, Losses},
       {"shared vocabulary", kAllTypes, SharedVocabulary},
-      {"z-loss", kAllTypes, ZLoss, Expecting({.fallback = true})},
+      {"z-loss", kAllTypes, ZLoss},
   };
 }
 

@@ -29,6 +29,8 @@ struct CrossEntropyArgs {
   Matrix d_logits;
   const float* ignored;
   float weight;
+  float* z_losses;
+  float z_weight;
 };
 void Launch(const CrossEntropyArgs& args, cudaStream_t stream);
 

@@ -132,25 +132,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && kWide ? 3 : 1)
   AwaitEarlierKernels();
   const Logits& logits = args.logits;
   const bool counts = args.ignored == nullptr || args.ignored[blockIdx.x] == 0;
-  const float multiplier =
-      args.d_logits && counts ? args.weight * LossMultiplier(*args.state, args.seq_length) : 0.0F;
+  const float multiplier = args.d_logits && counts ? LossMultiplier(*args.state, args.seq_length) : 0.0F;
   const RowStats stats = args.stats != nullptr ? CombineMembers(args) : ScanRow<T, kWide>(logits, kept);
   if (threadIdx.x == 0) args.losses[blockIdx.x] = counts ? stats.log_sum - stats.label_logit : 0.0F;
+  if (threadIdx.x == 0 && args.z_losses != nullptr)
+    args.z_losses[blockIdx.x] = counts ? stats.log_sum * stats.log_sum : 0.0F;
   if (!args.d_logits) return;
 
+  const float of_label = multiplier * args.weight;
+  const float of_softmax = of_label + multiplier * 2 * args.z_weight * stats.log_sum;
   const int label = logits.labels[blockIdx.x] - logits.first_id;
   ForEachChunk<T, kWide>(logits.values, kept, [&](int chunk, const Chunk<T>& loaded) {
     const int col = chunk * kChunk;
     Floats values = RealLogits(loaded, col, logits.real_cols);
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = Exp(values[i] - stats.log_sum);
+    for (int i = 0; i < kChunk; ++i) values[i] = Exp(values[i] - stats.log_sum) * of_softmax;
     // One chunk of a row holds the label, so the others skip the search for it.
     if (label >= col && label < col + kChunk) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) values[i] -= label - col == i ? 1.0F : 0.0F;
+      for (int i = 0; i < kChunk; ++i) values[i] -= label - col == i ? of_label : 0.0F;
     }
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] *= multiplier;
     Store<T, kWide>(args.d_logits, blockIdx.x, col, values);
   });
 }

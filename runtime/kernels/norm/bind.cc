@@ -11,6 +11,8 @@
 namespace mplan::gpu {
 namespace {
 
+float GainOffset(bool zero_centered) { return zero_centered ? 1 : 0; }
+
 NormedHeads HeadsOf(const auto& op, const BindContext& at, bool keys) {
   const pb::HeadNormShape& shape = op.shape();
   return {.x = at.Rows(op.x()),
@@ -18,7 +20,8 @@ NormedHeads HeadsOf(const auto& op, const BindContext& at, bool keys) {
           .first_col = keys ? int64_t{shape.query_heads()} * shape.head_size() : 0,
           .heads = static_cast<int>(keys ? shape.key_heads() : shape.query_heads()),
           .layer_norm = shape.layer_norm(),
-          .epsilon = shape.epsilon()};
+          .epsilon = shape.epsilon(),
+          .gain_offset = GainOffset(shape.zero_centered())};
 }
 
 // A launch for each kind of head, and a copy of the other columns.
@@ -50,7 +53,9 @@ Kernel Bind(const pb::Norm& op, const BindContext& at) {
                       .out = at.Like(op.x(), casts ? kNoTensor : op.out()),
                       .stats = at.Floats(op.stats()),
                       .layer_norm = op.layer_norm(),
-                      .epsilon = op.epsilon()};
+                      .epsilon = op.epsilon(),
+                      .gain_offset = GainOffset(op.zero_centered()),
+                      .mean_squares = at.Floats(op.mean_squares())};
   if (!casts) return Launcher(args);
   at.Typed(op.x(), pb::BF16);
   return Launcher(NormCastArgs{.norm = args, .result = CastOutput(at, op, op.out(), kNoTensor)});
@@ -69,7 +74,9 @@ Kernel Bind(const pb::NormBackward& op, const BindContext& at) {
       .d_bias = at.Floats(op.d_bias()),
       .workspace = at.Workspace<float>(op.workspace(), NormBackwardWorkspaceBytes(x.rows, x.cols)),
       .layer_norm = op.layer_norm(),
-      .accumulate = at.accumulate()});
+      .accumulate = at.accumulate(),
+      .gain_offset = GainOffset(op.zero_centered()),
+      .mean_products = at.Floats(op.mean_products())});
 }
 
 Kernel Bind(const pb::HeadNorm& op, const BindContext& at) {
@@ -100,6 +107,13 @@ Kernel Bind(const pb::HeadNormBackward& op, const BindContext& at) {
   return InTurn(std::move(runs), shape, at[op.d_out()], at[op.d_x()]);
 }
 
-Kernel Bind(const pb::RowDot& /*op*/, const BindContext& /*at*/) { throw OnlyReference(); }
+Kernel Bind(const pb::RowDot& op, const BindContext& at) {
+  return Launcher(RowDotArgs{.x = at.Rows(op.x()),
+                             .y = at.Like(op.x(), op.y()),
+                             .weight = at.Like(op.x(), op.weight()),
+                             .out = at.Floats(op.out()),
+                             .gain_offset = GainOffset(op.zero_centered() || op.weight() == kNoTensor),
+                             .factor = op.factor()});
+}
 
 }  // namespace mplan::gpu

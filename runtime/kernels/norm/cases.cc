@@ -43,18 +43,22 @@ void Norms(Case& c) {
     AddNorm(c, kRows, options);
     AddNormBackward(c, kRows, options);
   }
+  AddNorm(c, kRows, {}).set_zero_centered(true);
+  AddNormBackward(c, kRows, {}).set_zero_centered(true);
 }
 
 // Zero-centred too.
 void SplitNorms(Case& c) {
   const Shape column{kRows.rows, 1};
-  pb::RowDot& dot = *c.AddOp().mutable_row_dot();
-  dot.set_x(c.Normal(kRows));
-  dot.set_y(c.Normal(kRows));
-  dot.set_weight(c.Normal({1, kRows.cols}));
-  dot.set_out(c.Poisoned(pb::F32, column));
-  dot.set_zero_centered(true);
-  dot.set_factor(0.01F);
+  for (const Shape shape : {kRows, Shape{5, 5003}}) {
+    pb::RowDot& dot = *c.AddOp().mutable_row_dot();
+    dot.set_x(c.Normal(shape));
+    dot.set_y(c.Normal(shape));
+    if (shape.rows == kRows.rows) dot.set_weight(c.Normal({1, shape.cols}));
+    dot.set_out(c.Poisoned(pb::F32, {shape.rows, 1}));
+    dot.set_zero_centered(dot.weight() != kNoTensor);
+    dot.set_factor(0.01F);
+  }
   pb::Norm& forward = AddNorm(c, kRows, {});
   forward.set_mean_squares(c.Normal(pb::F32, column, 2, 0.1F));
   forward.set_zero_centered(true);
@@ -74,7 +78,7 @@ struct HeadsSize {
 };
 
 // The forward pass and the backward.
-void AddHeadNorms(Case& c, HeadsSize heads, Options options) {
+void AddHeadNorms(Case& c, HeadsSize heads, Options options, bool zero_centered = false) {
   const Shape vector{1, heads.size};
   pb::HeadNorm forward;
   pb::HeadNormBackward backward;
@@ -98,6 +102,7 @@ void AddHeadNorms(Case& c, HeadsSize heads, Options options) {
   shape.set_head_size(heads.size);
   shape.set_layer_norm(options.layer_norm);
   shape.set_epsilon(0.01F);
+  shape.set_zero_centered(zero_centered);
 
   backward.set_d_out(c.Normal(heads.shape()));
   backward.set_x(forward.x());
@@ -122,6 +127,7 @@ void QkNorms(Case& c) {
                                 {1100, 4, 1, 256}}) {
     AddHeadNorms(c, heads, {.in_place = true});
     AddHeadNorms(c, heads, {.layer_norm = true});
+    AddHeadNorms(c, heads, {}, /*zero_centered=*/true);
   }
 }
 
@@ -136,7 +142,7 @@ void MisalignedQkNorms(Case& c) {
 Checks NormChecks() {
   return {
       {"norms", kAllTypes, Norms},
-      {"norms across tensor ranks", kAllTypes, SplitNorms, Expecting({.fallback = true})},
+      {"norms across tensor ranks", kAllTypes, SplitNorms},
       {"QK norms", kAllTypes, QkNorms},
       {"misaligned QK norms", kAllTypes, MisalignedQkNorms},
       {"QK norms of wide heads", kAllTypes, [](Case& c) { AddHeadNorms(c, {3, 2, 1, 264}, {}); },

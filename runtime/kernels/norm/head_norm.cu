@@ -79,7 +79,7 @@ __global__ void HeadNormKernel(HeadNormArgs args, int team) {
   const NormedHeads& in = args.in;
   const Share share = ShareOfHead(in, team, int64_t{blockIdx.x} * (kFlatThreads / team) + threadIdx.x / team);
   Floats values = share.From<T, kWide>(in.x);
-  const Floats weight = ShareOfVector(in, team).From<T, kWide>(in.weight);
+  const Floats weight = ShareOfVector(in, team).From<T, kWide>(in.weight) + in.gain_offset;
   const Floats bias = ShareOfVector(in, team).From<T, kWide>(args.bias);
   Normalise(values, share, in, team);
 #pragma unroll
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kFlatThreads, kBackwardBlocksEach)
                            Matrix bias_partials) {
   AwaitEarlierKernels();
   const NormedHeads& in = args.in;
-  const Floats weight = ShareOfVector(in, team).From<T, kWide>(in.weight);
+  const Floats weight = ShareOfVector(in, team).From<T, kWide>(in.weight) + in.gain_offset;
   const float each = 1.0F / in.weight.cols;
   const int64_t teams = kFlatThreads / team;
   Floats d_weight, d_bias;

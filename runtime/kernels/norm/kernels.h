@@ -12,6 +12,8 @@ struct NormArgs {
   float* stats;
   bool layer_norm;
   float epsilon;
+  float gain_offset;          // Added to each weight: 1 in a zero-centred norm.
+  const float* mean_squares;  // Of the whole rows, if other ranks have some of their columns.
 };
 void Launch(const NormArgs& args, cudaStream_t stream);
 
@@ -30,8 +32,18 @@ struct NormBackwardArgs {
   float* workspace;
   bool layer_norm;
   bool accumulate;
+  float gain_offset;
+  const float* mean_products;
 };
 void Launch(const NormBackwardArgs& args, cudaStream_t stream);
+
+struct RowDotArgs {
+  Matrix x, y, weight;
+  float* out;
+  float gain_offset;  // An absent weight is zero.
+  float factor;
+};
+void Launch(const RowDotArgs& args, cudaStream_t stream);
 
 // A launch of the QK norm takes one run of heads, and leaves the other columns alone.
 struct NormedHeads {
@@ -40,6 +52,7 @@ struct NormedHeads {
   int heads;
   bool layer_norm;
   float epsilon;
+  float gain_offset;
 };
 
 struct HeadNormArgs {

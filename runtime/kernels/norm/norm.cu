@@ -55,7 +55,9 @@ __device__ float RowMean(const Chunk<T> (&x)[kHeld], int cols, const auto& add) 
 }
 
 // Llama's norm needs so few registers that twice as many rows fit on a multiprocessor.
-bool IsPlain(const NormArgs& args) { return !args.add.out && !args.layer_norm && !args.bias; }
+bool IsPlain(const NormArgs& args) {
+  return !args.add.out && !args.layer_norm && !args.bias && args.mean_squares == nullptr;
+}
 
 // One block a row. It calls store(row, col, values) for each chunk of the result.
 template <typename T, bool kWide, bool kPlain>
@@ -72,14 +74,15 @@ __device__ void NormRow(const NormArgs& args, const auto& store) {
   const float mean = !kPlain && args.layer_norm
                          ? RowMean<kWide>(x, cols, [](float sum, float value) { return sum + value; })
                          : 0.0F;
-  const float variance = RowMean<kWide>(
-      x, cols, [mean](float sum, float value) { return fmaf(value - mean, value - mean, sum); });
+  const auto add_square = [mean](float sum, float value) { return fmaf(value - mean, value - mean, sum); };
+  const float variance =
+      !kPlain && args.mean_squares != nullptr ? args.mean_squares[row] : RowMean<kWide>(x, cols, add_square);
   const float scale = rsqrtf(variance + args.epsilon);
 #pragma unroll
   for (int item = 0; item < kHeld; ++item) {
     const int col = HeldColumn(item);
     if (col >= cols) continue;
-    const Floats weight = Unpack(weights[item]);
+    const Floats weight = Unpack(weights[item]) + args.gain_offset;
     const Floats bias = kPlain ? Floats{} : Unpack(Load<T, kWide>(args.bias, 0, col));
     Floats values = Unpack(x[item]);
 #pragma unroll
@@ -110,7 +113,30 @@ __global__ void __launch_bounds__(kMaxThreads, kPlain ? 2 : 1) NormCastKernel(No
   cast.Report(result.amax);
 }
 
+// One block a row.
+template <typename T, bool kWide>
+__global__ void RowDotKernel(RowDotArgs args) {
+  AwaitEarlierKernels();
+  float sum = 0;
+  for (int64_t col = threadIdx.x * kChunk; col < args.x.cols; col += blockDim.x * kChunk) {
+    const Floats x = Unpack(Load<T, kWide>(args.x, blockIdx.x, col));
+    const Floats y = Unpack(Load<T, kWide>(args.y, blockIdx.x, col));
+    const Floats gain = Unpack(Load<T, kWide>(args.weight, 0, col)) + args.gain_offset;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) sum += x[i] * y[i] * gain[i];
+  }
+  sum = BlockSum(sum);
+  if (threadIdx.x == 0) args.out[blockIdx.x] = args.factor * sum;
+}
+
 }  // namespace
+
+void Launch(const RowDotArgs& args, cudaStream_t stream) {
+  const int threads = std::min(ThreadsForRow(args.x.cols, kHeld), kFlatThreads);
+  WithLayout(args.x.type, AllWide({args.x, args.y, args.weight}), [&]<typename T, bool kWide>() {
+    Run(RowDotKernel<T, kWide>, {dim3(args.x.rows), dim3(threads)}, stream, args);
+  });
+}
 
 void Launch(const NormArgs& args, cudaStream_t stream) {
   const AddArgs& add = args.add;

@@ -46,7 +46,7 @@ __device__ BackwardRow<T, kItems> LoadBackwardRow(const NormBackwardArgs& args, 
   return loaded;
 }
 
-// `kPlain` leaves out the mean and the bias, which Llama's norm lacks.
+// `kPlain` leaves out the mean, the bias and split columns, which Llama's norm lacks.
 template <typename T, bool kWide, bool kPlain, int kItems>
 __device__ void NormBackwardRow(const NormBackwardArgs& args, int64_t row,
                                 const BackwardRow<T, kItems>& loaded, Columns<T> (&columns)[kItems]) {
@@ -56,7 +56,8 @@ __device__ void NormBackwardRow(const NormBackwardArgs& args, int64_t row,
   float2 sums{};  // Of the normalised row's gradient, and of its product with that row.
 #pragma unroll
   for (int item = 0; item < kItems; ++item) {
-    const Floats in = Unpack(x[item]), d = Unpack(d_out[item]), weight = Unpack(columns[item].weight);
+    const Floats in = Unpack(x[item]), d = Unpack(d_out[item]);
+    const Floats weight = Unpack(columns[item].weight) + args.gain_offset;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const float normal = (in[i] - mean) * scale;
@@ -70,11 +71,13 @@ __device__ void NormBackwardRow(const NormBackwardArgs& args, int64_t row,
   sums = kPlain ? float2{0, BlockSum(sums.y)} : BlockSum(sums);
   const float share = 1.0F / cols;
   const float offset = !kPlain && args.layer_norm ? sums.x * share : 0.0F;
-  const float slope = sums.y * share * scale;
+  const bool split = !kPlain && args.mean_products != nullptr;
+  const float slope = (split ? args.mean_products[row] * scale : sums.y * share) * scale;
 #pragma unroll
   for (int item = 0; item < kItems; ++item) {
     if (HeldColumn(item) >= cols) continue;
-    const Floats in = Unpack(x[item]), d = Unpack(d_out[item]), weight = Unpack(columns[item].weight);
+    const Floats in = Unpack(x[item]), d = Unpack(d_out[item]);
+    const Floats weight = Unpack(columns[item].weight) + args.gain_offset;
     Floats d_x = Unpack(addend[item]);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) d_x[i] += scale * (d[i] * weight[i] - offset - (in[i] - mean) * slope);
@@ -133,7 +136,7 @@ void Launch(const NormBackwardArgs& args, cudaStream_t stream) {
   const Matrix biases{args.workspace + blocks * cols, Type::kF32, blocks, cols};
   WithLayout(args.x.type, AllWide({args.d_out, args.x, args.weight, args.addend, args.d_x}),
              [&]<typename T, bool kWide>() {
-               const bool plain = !args.layer_norm && args.d_bias == nullptr;
+               const bool plain = !args.layer_norm && args.d_bias == nullptr && args.mean_products == nullptr;
                constexpr bool kHasPlain = kWide && sizeof(T) == 2;
                Run(plain ? KernelFor<T, kWide, kHasPlain>(long_rows) : KernelFor<T, kWide, false>(long_rows),
                    {dim3(blocks), dim3(threads)}, stream, args, weights, biases);

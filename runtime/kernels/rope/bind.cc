@@ -6,7 +6,8 @@ namespace mplan::gpu {
 
 Kernel Bind(const pb::RopeTable& op, const BindContext& at) {
   return Launcher(RopeTableArgs{.out = ToMatrix(at.Typed(op.out(), pb::F32)),
-                                .frequencies = at.Upload(op.frequencies())});
+                                .frequencies = at.Upload(op.frequencies()),
+                                .amplitude = op.has_amplitude() ? op.amplitude() : 1});
 }
 
 Kernel Bind(const pb::Rope& op, const BindContext& at) {

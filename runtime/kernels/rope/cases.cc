@@ -6,11 +6,12 @@
 
 namespace mplan {
 
-void AddRopeTable(Case& c, Shape shape) {
+pb::RopeTable& AddRopeTable(Case& c, Shape shape) {
   pb::RopeTable& op = *c.AddOp().mutable_rope_table();
   op.set_out(c.Poisoned(shape));
   for (int i = 0; i < shape.cols; i += 2)
     op.add_frequencies(std::pow(1e4F, static_cast<float>(-i) / static_cast<float>(shape.cols)));
+  return op;
 }
 
 pb::Rope& AddRope(Case& c, Shape shape, int heads, int head_size, Options options) {
@@ -27,6 +28,7 @@ pb::Rope& AddRope(Case& c, Shape shape, int heads, int head_size, Options option
 Checks RopeChecks() {
   return {
       {"rotary table", {pb::F32}, [](Case& c) { AddRopeTable(c, {4096, 128}); }},
+      {"YaRN's table", {pb::F32}, [](Case& c) { AddRopeTable(c, {512, 64}).set_amplitude(1.35F); }},
       {"rotary positions", kAllTypes, [](Case& c) { AddRope(c, {72, 320}, 3, 64, {}); }},
   };
 }

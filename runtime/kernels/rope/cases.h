@@ -4,7 +4,7 @@
 
 namespace mplan {
 
-void AddRopeTable(Case& c, Shape shape);
+pb::RopeTable& AddRopeTable(Case& c, Shape shape);
 
 pb::Rope& AddRope(Case& c, Shape shape, int heads, int head_size, Options options);
 

@@ -8,6 +8,7 @@ namespace mplan::gpu {
 struct RopeTableArgs {
   Matrix out;
   const float* frequencies;
+  float amplitude;
 };
 void Launch(const RopeTableArgs& args, cudaStream_t stream);
 

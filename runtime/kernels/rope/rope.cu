@@ -13,7 +13,10 @@ __global__ void RopeTableKernel(RopeTableArgs args) {
   const int64_t i = FlatIndex() % half;
   if (position >= args.out.rows) return;
   const float angle = static_cast<float>(position) * args.frequencies[i];
-  sincosf(angle, args.out.At<float>(position, half + i), args.out.At<float>(position, i));
+  float sine, cosine;
+  sincosf(angle, &sine, &cosine);
+  *args.out.At<float>(position, i) = args.amplitude * cosine;
+  *args.out.At<float>(position, half + i) = args.amplitude * sine;
 }
 
 // The products that may fuse are spelt out, so that a cast after the turn changes none of its bits.

@@ -19,7 +19,9 @@ Routing RoutingOf(const auto& op, const BindContext& at) {
           .bias = at.Rows(op.bias()),
           .choices = ChoicesOf(op, at),
           .tokens_per_expert = at.Ints(op.tokens_per_expert()),
-          .softmax_first = op.softmax_first()};
+          .softmax_first = op.softmax_first(),
+          .sigmoid = op.sigmoid(),
+          .scale = op.has_scale() ? op.scale() : 1};
 }
 
 }  // namespace
@@ -27,7 +29,10 @@ Routing RoutingOf(const auto& op, const BindContext& at) {
 Kernel Bind(const pb::TopK& op, const BindContext& at) {
   return Launcher(TopKArgs{.logits = ToMatrix(at.Typed(op.logits(), pb::F32)),
                            .bias = at.Rows(op.bias()),
-                           .choices = ChoicesOf(op, at)});
+                           .choices = ChoicesOf(op, at),
+                           .balancing_bias = at.Floats(op.balancing_bias()),
+                           .groups = static_cast<int>(op.groups()),
+                           .top_groups = static_cast<int>(op.top_groups())});
 }
 
 Kernel Bind(const pb::SortByExpert& op, const BindContext& at) {
@@ -60,6 +65,11 @@ Kernel Bind(const pb::GateBackward& op, const BindContext& at) {
                                    .z_weight = op.z_weight()});
 }
 
-Kernel Bind(const pb::ExcessLoad& /*op*/, const BindContext& /*at*/) { throw OnlyReference(); }
+Kernel Bind(const pb::ExcessLoad& op, const BindContext& at) {
+  return Launcher(ExcessLoadArgs{.choices = ChoicesOf(op, at),
+                                 .experts = at.Columns(op.out()),
+                                 .out = at.Floats(op.out()),
+                                 .accumulate = at.accumulate()});
+}
 
 }  // namespace mplan::gpu

@@ -97,17 +97,27 @@ void Routers(Case& c) {
 }
 
 void SigmoidRouters(Case& c) {
-  constexpr RouterSize kRouter{2, 700, 16, 2};
-  pb::TopK& top_k = AddTopK(c, kRouter, {});
-  top_k.set_balancing_bias(c.Normal(pb::F32, {1, kRouter.experts}, 0, 0.1F));
-  top_k.set_groups(4);
-  top_k.set_top_groups(2);
-  pb::ExcessLoad& load = *c.AddOp().mutable_excess_load();
-  load.set_choices(top_k.choices());
-  load.set_global_positions(top_k.global_positions());
-  load.set_out(c.Total(pb::F32, {1, kRouter.experts}));
-  AddGate(c, kRouter, {}).set_sigmoid(true);
-  AddGateBackward(c, kRouter, {}).set_sigmoid(true);
+  constexpr RouterSize kRouter{2, 700, 96, 6};
+  c.accumulate = true;
+  for (const int groups : {0, 8}) {
+    pb::TopK& top_k = AddTopK(c, kRouter, {});
+    top_k.set_balancing_bias(c.Normal(pb::F32, {1, kRouter.experts}, -0.9F, 0.1F));
+    top_k.set_groups(groups);
+    top_k.set_top_groups(groups / 2);
+    pb::ExcessLoad& load = *c.AddOp().mutable_excess_load();
+    load.set_choices(top_k.choices());
+    load.set_global_positions(top_k.global_positions());
+    load.set_out(c.Total(pb::F32, {1, kRouter.experts}));
+  }
+  for (const bool softmax_first : {false, true}) {
+    const auto set = [softmax_first](auto& op) {
+      op.set_sigmoid(true);
+      op.set_softmax_first(softmax_first);
+      op.set_scale(2.5F);
+    };
+    set(AddGate(c, kRouter, {}));
+    set(AddGateBackward(c, kRouter, {}));
+  }
 }
 
 }  // namespace
@@ -115,7 +125,7 @@ void SigmoidRouters(Case& c) {
 Checks RoutingChecks() {
   return {
       {"routers", kAllTypes, Routers},
-      {"sigmoid routers", kAllTypes, SigmoidRouters, Expecting({.fallback = true})},
+      {"sigmoid routers", kAllTypes, SigmoidRouters},
   };
 }
 

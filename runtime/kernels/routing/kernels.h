@@ -20,8 +20,19 @@ struct Choices {
 struct TopKArgs {
   Matrix logits, bias;
   Choices choices;
+  const float* balancing_bias;
+  int groups;
+  int top_groups;
 };
 void Launch(const TopKArgs& args, cudaStream_t stream);
+
+struct ExcessLoadArgs {
+  Choices choices;
+  int experts;
+  float* out;
+  bool accumulate;
+};
+void Launch(const ExcessLoadArgs& args, cudaStream_t stream);
 
 struct SortByExpertArgs {
   Choices choices;
@@ -41,6 +52,8 @@ struct Routing {
   Choices choices;
   const int32_t* tokens_per_expert;
   bool softmax_first;
+  bool sigmoid;
+  float scale;
 };
 
 struct GateArgs {

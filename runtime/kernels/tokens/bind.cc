@@ -34,7 +34,8 @@ Kernel Bind(const pb::Embed& op, const BindContext& at) {
                             .table = table,
                             .addend = at.Like(op.table(), op.addend()),
                             .out = at.Like(op.table(), op.out()),
-                            .first_id = at.rank().Coordinate(op.vocab_axis()) * table.rows});
+                            .first_id = at.rank().Coordinate(op.vocab_axis()) * table.rows,
+                            .scale = op.has_scale() ? op.scale() : 1});
 }
 
 Kernel Bind(const pb::EmbedBackward& op, const BindContext& at) {
@@ -48,9 +49,23 @@ Kernel Bind(const pb::EmbedBackward& op, const BindContext& at) {
                                     .workspace_bytes = bytes,
                                     .first_id = at.rank().Coordinate(op.vocab_axis()) * d_table.rows,
                                     .pad_token = op.has_pad_token() ? int64_t{op.pad_token()} : -1,
-                                    .accumulate = at.accumulate()});
+                                    .accumulate = at.accumulate(),
+                                    .scale = op.has_scale() ? op.scale() : 1});
 }
 
-Kernel Bind(const pb::ShiftBatch& /*op*/, const BindContext& /*at*/) { throw OnlyReference(); }
+Kernel Bind(const pb::ShiftBatch& op, const BindContext& at) {
+  return Launcher(ShiftBatchArgs{.samples = at.Ints(op.samples()),
+                                 .tokens = at.Ints(op.tokens()),
+                                 .labels = at.Ints(op.labels()),
+                                 .ignored = at.Floats(op.ignored()),
+                                 .rows = at[op.tokens()].elements(),
+                                 .seq_length = at[op.samples()].cols - 1,
+                                 .member = at.rank().Coordinate(op.context_axis()),
+                                 .members = at.rank().GroupSize(op.context_axis()),
+                                 .distance = static_cast<int>(op.distance()),
+                                 .end_token = static_cast<int32_t>(op.end_token()),
+                                 .within_documents = op.within_documents(),
+                                 .masks_ends = op.masks_ends()});
+}
 
 }  // namespace mplan::gpu

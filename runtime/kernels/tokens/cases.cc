@@ -90,8 +90,8 @@ Checks TokensChecks() {
   return {
       {"batches", {pb::F32}, Batches},
       {"embeddings", kAllTypes, Embeddings},
-      {"shifted batches", {pb::F32}, ShiftedBatches, Expecting({.fallback = true})},
-      {"scaled embeddings", kAllTypes, ScaledEmbeddings, Expecting({.fallback = true})},
+      {"shifted batches", {pb::F32}, ShiftedBatches},
+      {"scaled embeddings", kAllTypes, ScaledEmbeddings},
   };
 }
 

@@ -31,10 +31,27 @@ struct FindDocumentsArgs {
 };
 void Launch(const FindDocumentsArgs& args, cudaStream_t stream);
 
+struct ShiftBatchArgs {
+  const int32_t* samples;
+  int32_t* tokens;
+  int32_t* labels;
+  float* ignored;
+  int64_t rows;
+  int64_t seq_length;
+  int member;
+  int members;
+  int distance;
+  int32_t end_token;
+  bool within_documents;
+  bool masks_ends;
+};
+void Launch(const ShiftBatchArgs& args, cudaStream_t stream);
+
 struct EmbedArgs {
   const int32_t* ids;
   Matrix table, addend, out;
   int64_t first_id;
+  float scale;
 };
 void Launch(const EmbedArgs& args, cudaStream_t stream);
 
@@ -46,6 +63,7 @@ struct EmbedBackwardArgs {
   int64_t first_id;
   int64_t pad_token;  // Its rows of `d_out` are left out. -1: none.
   bool accumulate;
+  float scale;
 };
 void Launch(const EmbedBackwardArgs& args, cudaStream_t stream);
 

@@ -9,25 +9,6 @@
 namespace mplan::gpu {
 namespace {
 
-__global__ void SplitBatchKernel(SplitBatchArgs args) {
-  AwaitEarlierKernels();
-  const int64_t row = FlatIndex();
-  if (row >= args.rows) return;
-  const int64_t kept = args.seq_length / args.members;
-  const int64_t sample = row / kept;
-  int64_t position = row % kept;
-  if (args.members > 1) {
-    const int64_t piece = kept / 2;
-    position =
-        position % piece + piece * (position < piece ? args.member : 2 * args.members - 1 - args.member);
-  }
-  const int32_t* source = args.samples + sample * (args.seq_length + 1) + position;
-  args.tokens[row] = source[0];
-  args.labels[row] = source[1];
-  args.positions[row] = static_cast<int32_t>(position);
-  args.global_positions[row] = args.sample_ids[sample] * args.seq_length + position;
-}
-
 // A thread looks up several rows, because each load must first wait for its id.
 constexpr int kEmbedRows = 2;
 
@@ -49,7 +30,7 @@ __global__ void EmbedKernel(EmbedArgs args) {
   for (int i = 0; i < kEmbedRows; ++i) {
     if (first + i >= args.out.rows) return;
     const Floats addend = Unpack(Load<T, kWide>(args.addend, first + i, col));
-    Store<T, kWide>(args.out, first + i, col, Unpack(found[i]) + addend);
+    Store<T, kWide>(args.out, first + i, col, Unpack(found[i]) * args.scale + addend);
   }
 }
 
@@ -128,7 +109,7 @@ __global__ void NumberRowsKernel(EmbedBackwardArgs args, uint32_t* ids, uint32_t
 }
 
 template <typename T, bool kWide>
-__global__ void AddShortRunsKernel(Matrix d_out, Matrix d_table, SortedRows sorted) {
+__global__ void AddShortRunsKernel(Matrix d_out, Matrix d_table, SortedRows sorted, float scale) {
   AwaitEarlierKernels();
   const auto [start, col] = PlaceInChunkGrid(d_out.cols);
   if (start >= sorted.count) return;
@@ -139,13 +120,13 @@ __global__ void AddShortRunsKernel(Matrix d_out, Matrix d_table, SortedRows sort
   for (int64_t place = start; sorted.Holds(place, id); ++place) {
     sum = sum + Unpack(Load<T, kWide>(d_out, sorted.rows[place], col));
   }
-  Store<float, kWide>(d_table, id, col, Unpack(before) + sum);
+  Store<float, kWide>(d_table, id, col, Unpack(before) + sum * scale);
 }
 
 // A long run covers a multiple of kShortRun, and belongs to the blocks of the first that it covers.
 template <typename T, bool kWide>
 __global__ void __launch_bounds__(kWarp* kLongRunWarps)
-    AddLongRunsKernel(Matrix d_out, Matrix d_table, SortedRows sorted) {
+    AddLongRunsKernel(Matrix d_out, Matrix d_table, SortedRows sorted, float scale) {
   AwaitEarlierKernels();
   const int64_t probe = int64_t{blockIdx.x} * kShortRun;
   const uint32_t id = sorted.ids[probe];
@@ -166,7 +147,7 @@ __global__ void __launch_bounds__(kWarp* kLongRunWarps)
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) sum[i] = SumDownBlock<kLongRunWarps>(sum[i]);
   if (threadIdx.y != 0 || col >= d_out.cols) return;
-  Store<float, kWide>(d_table, id, col, Unpack(Load<float, kWide>(d_table, id, col)) + sum);
+  Store<float, kWide>(d_table, id, col, Unpack(Load<float, kWide>(d_table, id, col)) + sum * scale);
 }
 
 SortedRows SortRows(const EmbedBackwardArgs& args, cudaStream_t stream) {
@@ -191,10 +172,6 @@ SortedRows SortRows(const EmbedBackwardArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-void Launch(const SplitBatchArgs& args, cudaStream_t stream) {
-  Run(SplitBatchKernel, FlatGrid(args.rows), stream, args);
-}
-
 void Launch(const EmbedArgs& args, cudaStream_t stream) {
   WithLayout(args.out.type, AllWide({args.table, args.addend, args.out}), [&]<typename T, bool kWide>() {
     Run(EmbedKernel<T, kWide>, ChunkGrid(CeilDiv(args.out.rows, kEmbedRows), args.out.cols), stream, args);
@@ -209,8 +186,9 @@ void Launch(const EmbedBackwardArgs& args, cudaStream_t stream) {
   const Grid long_runs{dim3(CeilDiv(d_out.rows, kShortRun), CeilDiv(d_out.cols, kWarp * kChunk)),
                        dim3(kWarp, kLongRunWarps)};
   WithLayout(d_out.type, AllWide({d_out, args.d_table}), [&]<typename T, bool kWide>() {
-    Run(AddShortRunsKernel<T, kWide>, ChunkGrid(d_out.rows, d_out.cols), stream, d_out, args.d_table, sorted);
-    Run(AddLongRunsKernel<T, kWide>, long_runs, stream, d_out, args.d_table, sorted);
+    Run(AddShortRunsKernel<T, kWide>, ChunkGrid(d_out.rows, d_out.cols), stream, d_out, args.d_table, sorted,
+        args.scale);
+    Run(AddLongRunsKernel<T, kWide>, long_runs, stream, d_out, args.d_table, sorted, args.scale);
   });
 }
 

@@ -59,6 +59,12 @@ Kernel Bind(const pb::Initialize& op, const BindContext& at) {
   }};
 }
 
-Kernel Bind(const pb::SignUpdate& /*op*/, const BindContext& /*at*/) { throw OnlyReference(); }
+Kernel Bind(const pb::SignUpdate& op, const BindContext& at) {
+  return Launcher(SignUpdateArgs{.gradients = at.Floats(op.gradients()),
+                                 .state = at[op.state()].As<StepState>(),
+                                 .weights = at.Floats(op.weights()),
+                                 .count = at[op.weights()].elements(),
+                                 .rate = op.rate()});
+}
 
 }  // namespace mplan::gpu

@@ -100,11 +100,14 @@ void Updates(Case& c) {
 }
 
 void BiasUpdates(Case& c) {
-  pb::SignUpdate& op = *c.AddOp().mutable_sign_update();
-  op.set_gradients(c.Normal(pb::F32, {1, 1003}));
-  op.set_state(c.State({}));
-  op.set_weights(c.Normal(pb::F32, {1, 1003}));
-  op.set_rate(0.1F);
+  for (const bool skipped : {false, true}) {
+    pb::SignUpdate& op = *c.AddOp().mutable_sign_update();
+    op.set_gradients(c.Normal(pb::F32, {1, 1003}));
+    c.Set(op.gradients(), 0, 5, 0);
+    op.set_state(c.State({.skipped = skipped ? 1 : 0}));
+    op.set_weights(c.Normal(pb::F32, {1, 1003}));
+    op.set_rate(0.1F);
+  }
 }
 
 }  // namespace
@@ -114,7 +117,7 @@ Checks UpdateChecks() {
       {"initialisation", kAllTypes, [](Case& c) { AddInitialize(c, 1); }},
       {"rate and clipping", {pb::F32}, StepStates, StateFaults},
       {"AdamW", kAllTypes, Updates},
-      {"balancing biases", {pb::F32}, BiasUpdates, Expecting({.fallback = true})},
+      {"balancing biases", {pb::F32}, BiasUpdates},
   };
 }
 

@@ -32,6 +32,15 @@ struct AdamWArgs {
 };
 void Launch(const AdamWArgs& args, cudaStream_t stream);
 
+struct SignUpdateArgs {
+  const float* gradients;
+  const StepState* state;
+  float* weights;
+  int64_t count;
+  float rate;
+};
+void Launch(const SignUpdateArgs& args, cudaStream_t stream);
+
 // Fills `count` elements with random values, as a Segment of a parameter describes them.
 struct InitializeArgs {
   void* out;

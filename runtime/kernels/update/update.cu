@@ -127,7 +127,19 @@ __global__ void NarrowAdamWKernel(AdamWArgs args, Betas betas) {
   if (args.weights) Store<T, kWide>(args.weights, 0, first, master);
 }
 
+__global__ void SignUpdateKernel(SignUpdateArgs args) {
+  AwaitEarlierKernels();
+  const int64_t index = FlatIndex();
+  if (index >= args.count || args.state->skipped != 0) return;
+  const float gradient = args.gradients[index];
+  args.weights[index] -= args.rate * static_cast<float>((gradient > 0) - (gradient < 0));
+}
+
 }  // namespace
+
+void Launch(const SignUpdateArgs& args, cudaStream_t stream) {
+  Run(SignUpdateKernel, FlatGrid(args.count), stream, args);
+}
 
 void Launch(const InitializeArgs& args, cudaStream_t stream) {
   WithType(args.type, [&]<typename T>() { Run(InitializeKernel<T>, FlatGrid(args.count), stream, args); });

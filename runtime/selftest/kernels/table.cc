@@ -1,6 +1,6 @@
 #include "runtime/selftest/kernels/table.h"
 
-#include "runtime/kernels/experts/grouped.h"
+#include "runtime/kernels/cuda/tensor_cores.h"
 #include "runtime/kernels/linear/gemm.h"
 
 namespace mplan {
@@ -8,7 +8,7 @@ namespace mplan {
 bool CanRun(const KernelCheck& check) {
   switch (check.needs) {
     case KernelCheck::Needs::kFp8: return gpu::HasFp8();
-    case KernelCheck::Needs::kHopper: return gpu::BestGroupedKernels() == gpu::GroupedKernels::kHopper;
+    case KernelCheck::Needs::kHopper: return gpu::BestTensorCores() == gpu::TensorCores::kHopper;
     case KernelCheck::Needs::kNothing: break;
   }
   return true;

@@ -31,7 +31,7 @@ struct Forward {
       const Chunk<T> gate = this->Read(slice, 0), up = this->Read(slice, 1);
       StoreChunk(projected.template At<T>(row, col), gate);
       StoreChunk(projected.template At<T>(row, out.cols + col), up);
-      Store<T, true>(out, row, col, Swiglu(Unpack(gate), Unpack(up)));
+      Store<T, true>(out, row, col, Gated<Nonlinearity::kSwiglu>(Unpack(gate), Unpack(up)));
     }
 
    private:
@@ -65,8 +65,8 @@ struct Backward {
       d_out_.Open(slice);
       ForEachChunk(slice, [&](int half, int64_t gate, int64_t up) {
         Floats d_gate, d_up;
-        SwigluBackward(Unpack(gates_[half]), Unpack(ups_[half]), Unpack(d_out_.Read(slice, half)), d_gate,
-                       d_up);
+        GatedBackward<Nonlinearity::kSwiglu>(Unpack(gates_[half]), Unpack(ups_[half]),
+                                             Unpack(d_out_.Read(slice, half)), d_gate, d_up);
         Store<true>(gemm_.d_projected + gate, kChunk, d_gate);
         Store<true>(gemm_.d_projected + up, kChunk, d_up);
       });

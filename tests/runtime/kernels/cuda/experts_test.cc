@@ -126,7 +126,7 @@ TEST_P(Rows, Regroup) {
 TEST_P(Rows, ActivationsOfTheUsedRows) {
   for (const auto& [shape, used] : {std::pair{Shape{9, 50}, 0}, {{9, 50}, 9}, {{70, 64}, 33}}) {
     Case c(GetParam());
-    for (const pb::Nonlinearity function : {pb::SWIGLU, pb::GELU, pb::GELU_TANH}) {
+    for (const pb::Nonlinearity function : kNonlinearities) {
       LimitRows(c, AddActivation(c, shape, function), used);
       LimitRows(c, AddActivationBackward(c, shape, function, {.in_place = true}), used);
     }

@@ -58,7 +58,7 @@ TEST_F(Fp8Casts, FusedIntoTheirProducers) {
     ExpectFusionChangesNoBit(*gpu_, [&](Case& c) -> auto& { return AddNorm(c, shape, {}); });
     ExpectFusionChangesNoBit(
         *gpu_, [&](Case& c) -> auto& { return AddNorm(c, shape, {.addend = true, .layer_norm = true}); });
-    for (const pb::Nonlinearity function : {pb::SWIGLU, pb::GELU, pb::GELU_TANH}) {
+    for (const pb::Nonlinearity function : kNonlinearities) {
       SCOPED_TRACE(pb::Nonlinearity_Name(function));
       ExpectFusionChangesNoBit(*gpu_, [&](Case& c) -> auto& { return AddActivation(c, shape, function); });
       ExpectFusionChangesNoBit(

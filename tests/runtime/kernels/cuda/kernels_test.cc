@@ -196,7 +196,7 @@ TEST_P(Kernels, MultiplyBySigmoidsFarFromZero) {
 
 TEST_P(Kernels, Activations) {
   ExpectMatchInEachLayout([](Case& c, Shape shape) {
-    for (const pb::Nonlinearity function : {pb::SWIGLU, pb::GELU, pb::GELU_TANH}) {
+    for (const pb::Nonlinearity function : kNonlinearities) {
       AddActivation(c, shape, function);
       AddActivationBackward(c, shape, function, {});
       AddActivationBackward(c, shape, function, {.in_place = true});
@@ -206,7 +206,7 @@ TEST_P(Kernels, Activations) {
 
 TEST_P(Kernels, ActivationsFarFromZero) {
   ExpectMatch([](Case& c) {
-    for (const pb::Nonlinearity function : {pb::SWIGLU, pb::GELU, pb::GELU_TANH}) {
+    for (const pb::Nonlinearity function : kNonlinearities) {
       for (const TensorId x :
            {AddActivation(c, {1, 8}, function).x(), AddActivationBackward(c, {1, 8}, function, {}).x()}) {
         c.Set(x, 0, 0, -300);

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "runtime/kernels/experts/grouped.h"
+#include "runtime/kernels/cuda/tensor_cores.h"
 #include "runtime/kernels/linear/cases.h"
 #include "schema/fused_gemm.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
@@ -112,7 +112,7 @@ class CustomGemm : public TypedGpuTest {
  protected:
   void SetUp() override {
     TypedGpuTest::SetUp();
-    if (!IsSkipped() && gpu::BestGroupedKernels() != gpu::GroupedKernels::kHopper)
+    if (!IsSkipped() && gpu::BestTensorCores() != gpu::TensorCores::kHopper)
       GTEST_SKIP() << "These kernels are Hopper's.";
   }
 
