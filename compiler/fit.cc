@@ -54,9 +54,7 @@ std::vector<Ladder> SingleChanges(const Spec& spec) {
   if (spec.model.moe.experts > 0 && spec.model.moe.experts_per_rank == 0) {
     ladders.push_back(Doubling("parallel.expert", spec.parallel.expert, spec.model.moe.experts));
   }
-  // Within documents, attention on parts of a sequence is a fallback.
-  if (!spec.data.documents.reset_attention)
-    ladders.push_back(Doubling("parallel.context", spec.parallel.context, spec.cluster.Gpus()));
+  ladders.push_back(Doubling("parallel.context", spec.parallel.context, spec.cluster.Gpus()));
   ladders.push_back(Doubling("cluster.nodes", spec.cluster.nodes, spec.cluster.nodes * kMostGrowth));
   return ladders;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "support/units.h"
 
@@ -49,34 +50,17 @@ constexpr int64_t GroupedWeightGradientWorkspaceBytes(int64_t groups, int64_t ou
   return GroupedGemmWorkspaceBytes(groups) + 4 * kMaxGroupPartialSums * groups * outputs;
 }
 
-struct AttentionSize {
-  int64_t batch = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_size = 0;  // The larger of a key's and a value's.
-  int64_t queries = 0;    // Of one sequence.
-  int64_t keys = 0;
+// Lays out the parts of a workspace, each aligned as a buffer is.
+class WorkspaceParts {
+ public:
+  // Returns where the part starts.
+  constexpr int64_t Add(int64_t bytes) { return std::exchange(bytes_, bytes_ + RoundUp(bytes, kAlignment)); }
+  constexpr int64_t bytes() const { return bytes_; }
+
+ private:
+  static constexpr int64_t kAlignment = 256;
+
+  int64_t bytes_ = 0;
 };
-
-// What either direction needs besides, to stay within documents: a 16-bit term for each pair of tokens.
-constexpr int64_t DocumentMaskBytes(const AttentionSize& size) {
-  return size.batch * size.queries * size.keys * 2;
-}
-
-constexpr int64_t AttentionWorkspaceBytes(const AttentionSize& /*size*/) { return kMiB; }
-
-// Deterministic mode keeps every score's gradient, so its size grows with the square of the length.
-constexpr int64_t AttentionBackwardWorkspaceBytes(const AttentionSize& size, bool deterministic) {
-  constexpr int64_t kTile = 128;
-  // Under context parallelism, the two pieces of the queries take turns.
-  const bool in_pieces = size.keys > size.queries;
-  const int64_t rows = size.batch * size.heads * RoundUp(in_pieces ? size.queries / 2 : size.queries, kTile);
-  const int64_t row_bytes = 4 + (deterministic ? RoundUp(size.keys, kTile) * 2 : size.head_size * 4);
-  // The 16-bit gradients of one head's keys and values.
-  const int64_t head_bytes = size.batch * size.keys * size.head_size * 4;
-  const int64_t for_each_query_head = size.kv_heads < size.heads ? size.heads * head_bytes : 0;
-  const int64_t for_early_piece = in_pieces ? size.kv_heads * head_bytes / 2 : 0;
-  return rows * row_bytes + for_each_query_head + for_early_piece + kMiB;
-}
 
 }  // namespace mplan

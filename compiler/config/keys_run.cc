@@ -330,6 +330,14 @@ void KeyTable::DeclareData() {
       "A token attends only to its own document.")
       .Default(false)
       .KnownAs("reset_attention_mask");
+  Add("data.documents.mean_length", documents.mean_length,
+      "The documents' mean length in tokens. It changes only FLOPs, MFU and predicted times.")
+      .IfUnset("attention counts as if each sequence were one document")
+      .Between(1, int64_t{1} << 30)
+      .Needs({"`reset_attention`",
+              {"data.documents.reset_attention"},
+              [&documents] { return documents.reset_attention; }})
+      .Changes(Effect::kNone);
   Add("data.documents.mask_end_loss", documents.mask_end_loss,
       "Leave the prediction that follows an end token out of the loss.")
       .Default(false)

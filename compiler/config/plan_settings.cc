@@ -67,6 +67,7 @@ void FillTraining(const Spec& spec, pb::Training& training) {
   training.set_eval_interval(spec.train.eval_interval);
   training.set_eval_steps(spec.train.eval_steps);
   training.set_eval_samples(RunningBatch(spec, spec.train.global_batch));
+  training.set_mean_document_length(spec.data.documents.mean_length);
 }
 
 void FillLossScale(const LossScaleSpec& spec, pb::LossScale& scale) {

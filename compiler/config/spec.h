@@ -286,6 +286,7 @@ struct DocumentSpec {
   int64_t end_token = 0;
   bool reset_positions = false;
   bool reset_attention = false;
+  int64_t mean_length = 0;
   bool mask_end_loss = false;
 
   bool Matter() const { return reset_positions || reset_attention || mask_end_loss; }

@@ -1,24 +1,17 @@
-#include <algorithm>
 #include <array>
 
 #include "compiler/ops/ops.h"
-#include "schema/workspace.h"
+#include "schema/attention_kernels.h"
 
 namespace mplan {
 namespace {
 
-AttentionSize SizeOf(const Builder& b, const pb::Attention& op) {
-  const pb::AttentionShape& shape = op.shape();
-  return {.batch = shape.batch(),
-          .heads = shape.heads(),
-          .kv_heads = shape.kv_heads(),
-          .head_size = std::max(shape.qk_size(), shape.v_size()),
-          .queries = b.TypeOf(op.q()).rows / shape.batch(),
-          .keys = b.TypeOf(op.k()).rows / shape.batch()};
-}
-
-int64_t MaskBytes(const Builder& b, const pb::Attention& op) {
-  return op.document_positions() != kNoTensor ? DocumentMaskBytes(SizeOf(b, op)) : 0;
+TensorId NewWorkspace(Builder& b, const pb::Attention& op, bool backward) {
+  const AttentionProblem problem = {.shape = op.shape(),
+                                    .queries = b.TypeOf(op.q()).rows / op.shape().batch(),
+                                    .keys = b.TypeOf(op.k()).rows / op.shape().batch(),
+                                    .within_documents = op.document_positions() != kNoTensor};
+  return b.Workspace(AttentionWorkspaceBytes(b.module().plan, problem, backward));
 }
 
 // Keys and values travel as one tensor. Mostly they are the halves of one already.
@@ -91,9 +84,7 @@ void Differentiate(const pb::Attention& op, Gradients& gradients) {
   backward.set_d_q(gradients.NewFor(op.q(), ".q"));
   backward.set_d_k(gradients.NewFor(op.k(), ".k"));
   backward.set_d_v(gradients.NewFor(op.v(), ".v"));
-  backward.set_workspace(
-      b.Workspace(AttentionBackwardWorkspaceBytes(SizeOf(b, op), b.module().plan.training().deterministic()) +
-                  MaskBytes(b, op)));
+  backward.set_workspace(NewWorkspace(b, op, /*backward=*/true));
   *backward.mutable_shape() = op.shape();
   pb::Op& emitted = b.Emit();
   backward.set_sinks(op.sinks());
@@ -136,10 +127,10 @@ Type Resized(Type heads, int64_t from, int64_t to) {
 
 void Build(Builder& b, pb::Attention& op) {
   const pb::AttentionShape& shape = op.shape();
-  const AttentionSize size = SizeOf(b, op);
+  const int64_t batch = shape.batch();
   op.set_out(b.New(Resized(b.TypeOf(op.q()), shape.qk_size(), shape.v_size())));
-  op.set_stats(b.New({pb::F32, size.batch * size.heads, size.queries}, ".stats"));
-  op.set_workspace(b.Workspace(AttentionWorkspaceBytes(size) + MaskBytes(b, op)));
+  op.set_stats(b.New({pb::F32, batch * shape.heads(), b.TypeOf(op.q()).rows / batch}, ".stats"));
+  op.set_workspace(NewWorkspace(b, op, /*backward=*/false));
   *b.Emit().mutable_attention() = op;
 }
 

@@ -63,9 +63,7 @@ std::vector<Layout> DenseSplits(const Spec& spec, const Layout& wanted) {
   const int64_t gpus = spec.cluster.Gpus();
   const int64_t length = spec.model.seq_length;
   const int64_t most_tensor = std::max(2 * spec.cluster.gpus_per_node, wanted.tensor);
-  // Within documents, attention on parts of a sequence is a fallback, whose time is not predicted.
-  const int64_t usual_context =
-      spec.data.documents.reset_attention ? 1 : std::max(kUsualContext, length / kContextTokens);
+  const int64_t usual_context = std::max(kUsualContext, length / kContextTokens);
   for (const int64_t tensor : Divisors(std::gcd(gpus, spec.model.heads), most_tensor)) {
     for (const int64_t context : Divisors(gpus / tensor, std::max(usual_context, wanted.context))) {
       if (context > 1 && length % (2 * context) != 0) continue;

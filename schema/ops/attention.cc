@@ -1,6 +1,7 @@
-// Causal attention. Its fast kernels are cuDNN's, whose limits are those that the pinned frontend checks.
+// Causal attention. schema/attention_kernels.h says which of its fast kernels an op takes.
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "schema/kernel_limits.h"
@@ -66,16 +67,19 @@ double SummedHeadSizes(const Op& op) {
 double SeenKeys(const auto& op, const Context& c) {
   const double keys = Keys(op, c);
   const double window = op.shape().window() > 0 ? std::min<double>(op.shape().window(), keys) : keys;
-  return window * (1 - window / (2 * keys));
+  const auto mean = static_cast<double>(c.plan().training().mean_document_length());
+  if (op.document_positions() == kNoTensor || mean == 0) return window * (1 - window / (2 * keys));
+  // Each token is taken to end its document with the same chance. A key at the distance d is then seen with
+  // the chance exp(-d / mean), by the share 1 - d / keys of the queries. This is the integral over the
+  // window.
+  const double ended = -std::expm1(-window / mean);
+  return mean * (ended - (mean * ended - window * (1 - ended)) / keys);
 }
 
 template <typename Op>
 OpWork AttentionWork(const Op& op, const Context& c) {
-  const double heads = op.shape().heads();
-  // The documents' 16-bit mask is written, and each head reads its causal half.
-  const double mask_bytes = c[op.document_positions()].rows * Keys(op, c) * (2 + heads);
-  return {.flops = 2 * c[op.q()].rows * heads * SeenKeys(op, c) * SummedHeadSizes(op),
-          .bytes = c.OperandBytes() + mask_bytes};
+  return {.flops = 2 * c[op.q()].rows * op.shape().heads() * SeenKeys(op, c) * SummedHeadSizes(op),
+          .bytes = c.OperandBytes()};
 }
 
 // Those of attention with as many FLOPs, one head size and no window.
@@ -93,13 +97,7 @@ bool AreApart(const Context& c, TensorId q, TensorId k) {
   return c.tensor(q).buffer() != c.tensor(k).buffer();
 }
 
-// The backward kernels' limits, which are the narrower.
-bool HasKernelForHeads(pb::Target::Architecture architecture, const pb::AttentionShape& shape) {
-  if (architecture == pb::Target::BLACKWELL && shape.qk_size() == 192 && shape.v_size() == 128) return true;
-  return std::max(shape.qk_size(), shape.v_size()) <= (architecture == pb::Target::HOPPER ? 256U : 128U);
-}
-
-// Each row of each operand must start at an aligned address, as must the second piece's stats.
+// Each row of each operand must start at an aligned address.
 template <typename Op>
 bool IsAligned(const Op& op, const Context& c) {
   const auto are_aligned = [&c](std::initializer_list<TensorId> ids) {
@@ -110,37 +108,21 @@ bool IsAligned(const Op& op, const Context& c) {
   if constexpr (kIsBackward<Op>) {
     if (!are_aligned({op.d_out(), op.d_q(), op.d_k(), op.d_v()})) return false;
   }
-  const bool in_pieces = c.Members(op.shape().context_axis()) > 1;
-  return are_aligned({op.q(), op.k(), op.v(), op.out()}) && c.AreAligned({op.stats()}) &&
-         (!in_pieces || Divides(gpu::kOperandAlignment, c.Bytes(op.stats()) / 2));
+  return are_aligned({op.q(), op.k(), op.v(), op.out()}) && c.AreAligned({op.stats()});
 }
 
-// Under context parallelism the causal mask is aligned to the bottom right, which cuDNN combines with a
-// window, but with neither dropout nor the documents' mask.
 template <typename Op>
 std::string AttentionReason(const Op& op, const Context& c) {
   const pb::AttentionShape& shape = op.shape();
-  const pb::Target::Architecture architecture = c.plan().target().architecture();
-  const bool in_pieces = c.Members(shape.context_axis()) > 1;
-  const bool drops = shape.dropout().probability() > 0;
+  const uint32_t widest = std::max(shape.qk_size(), shape.v_size());
   return FirstReason(
-      {Unless(c[op.q()].dtype != pb::F32, "cuDNN has no fp32 attention"),
-       LacksKernel(op.sinks() != kNoTensor, "attention with sinks"),
+      {Unless(c[op.q()].dtype != pb::F32, "tensor cores have no fp32 attention"),
        Unless(shape.qk_size() % 8 == 0 && shape.v_size() % 8 == 0,
-              "cuDNN's attention needs a head size that is a multiple of 8, not {}",
+              "fast attention needs a head size that is a multiple of 8, not {}",
               shape.qk_size() % 8 != 0 ? shape.qk_size() : shape.v_size()),
-       Unless(HasKernelForHeads(architecture, shape),
-              "on this GPU, cuDNN's attention takes no head size of {} for keys and {} for values",
-              shape.qk_size(), shape.v_size()),
-       Unless(Queries(op, c) > (in_pieces ? 2 : 1), "cuDNN's attention needs more than one query at a time"),
-       Unless(!in_pieces || !drops, "cuDNN's attention has no dropout under context parallelism"),
-       Unless(architecture != pb::Target::BLACKWELL || !drops || !c.plan().training().deterministic(),
-              "on Blackwell, cuDNN's deterministic attention has no dropout"),
-       LacksKernel(op.document_positions() != kNoTensor && in_pieces,
-                   "attention within documents on a part of a sequence"),
-       Unless(op.document_positions() == kNoTensor || Divides(8, Keys(op, c)),
-              "cuDNN's attention within documents needs whole sequences of a multiple of 8 tokens"),
-       Unless(IsAligned(op, c), "cuDNN's attention needs operands aligned to {} bytes",
+       Unless(widest <= gpu::kMaxAttentionHead, "fast attention takes a head size of at most {}, not {}",
+              gpu::kMaxAttentionHead, widest),
+       Unless(IsAligned(op, c), "fast attention needs operands aligned to {} bytes",
               gpu::kOperandAlignment)});
 }
 
@@ -155,10 +137,6 @@ void CheckKeys(const Checker& c, TensorId own, TensorId shared, TensorId keys, d
   c.Is(shared, {x.dtype, x.rows, c[shared].cols});
   c.Is(keys, {x.dtype, x.rows, x.cols / own_size * (own_size + c[shared].cols)});
 }
-
-constexpr auto kSharedKeyReason = [](const auto&, const Context&) {
-  return LacksKernel(true, "MLA's shared key");
-};
 
 }  // namespace
 
@@ -205,7 +183,7 @@ constinit const Definition<pb::ShareKey> kShareKeyOp = {
     .profile_name = "share_key",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {kSharedKeyReason, kWorksInFp32},
+    .support = NoFallback(),
 };
 
 constinit const Definition<pb::ShareKeyBackward> kShareKeyBackwardOp = {
@@ -217,7 +195,7 @@ constinit const Definition<pb::ShareKeyBackward> kShareKeyBackwardOp = {
     .profile_name = "share_key_backward",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {kSharedKeyReason, kWorksInFp32},
+    .support = NoFallback(),
 };
 
 }  // namespace mplan::definitions

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "schema/attention_kernels.h"
 #include "tests/compiler/plans.h"
 #include "tests/schema/ops.h"
 
@@ -19,6 +20,10 @@ TEST(KernelSupport, UsualPlansHaveNoFallback) {
   for (const char* layout :
        {"", "model.ffn_hidden=64 train.precision=fp8", "model.qk_norm=true train.deterministic=true",
         "cluster.gpus_per_node=8 parallel.tensor=2 parallel.context=2 parallel.pipeline=2",
+        "cluster.gpus_per_node=2 parallel.context=2 model.attention_dropout=0.1",
+        "cluster.gpus_per_node=2 parallel.context=2 data.documents.end_token=7 "
+        "data.documents.reset_attention=true",
+        "model.seq_length=12 data.documents.end_token=7 data.documents.reset_attention=true",
         "cluster.gpus_per_node=2 model.moe.experts=4 model.bias=true parallel.expert=2"}) {
     pb::Plan plan = TinyPlan(layout);
     ForEachOp(plan, [&](const pb::Program& program, const pb::Op& op) {
@@ -37,13 +42,7 @@ TEST(KernelSupport, AConfigBeyondALimitFallsBackAndReserves) {
   for (const Case& test :
        {Case{"train.precision=fp32", "attention", "no fp32 attention"},
         Case{"model.head_size=12", "attention_backward", "multiple of 8, not 12"},
-        Case{"cluster.gpus_per_node=2 parallel.context=2 model.attention_dropout=0.1", "attention",
-             "no dropout under context parallelism"},
-        Case{"cluster.gpus_per_node=2 parallel.context=2 data.documents.end_token=7 "
-             "data.documents.reset_attention=true",
-             "attention", "on a part of a sequence"},
-        Case{"model.seq_length=12 data.documents.end_token=7 data.documents.reset_attention=true",
-             "attention", "within documents"},
+        Case{"model.head_size=264", "attention", "at most 256, not 264"},
         Case{"model.hidden=16392 model.head_size=8", "norm", "at most 16384 columns, not 16392"},
         Case{"model.qk_norm=true model.head_size=264", "head_norm", "at most 256 columns, not 264"},
         Case{"model.moe.experts=4 model.ffn_hidden=20", "grouped_weight_gradient", "multiples of 8"}}) {
@@ -58,15 +57,26 @@ TEST(KernelSupport, TheReserveHoldsSevenMatricesOfScores) {
   EXPECT_EQ(FallbackBytes(TinyPlan("train.precision=fp32")), 7 * 4 * 16 * 16 * 4);
 }
 
-TEST(KernelSupport, TheWidestHeadDependsOnTheArchitecture) {
+TEST(KernelSupport, FlashAttentionTakesTheHeadsThatCudnnLacksOnAGpu) {
   pb::Plan plan = TinyPlan("model.head_size=192");
+  const AttentionProblem problem = {FirstOp(plan, "attention").attention().shape(), 16, 16};
   for (const pb::Target::Architecture architecture :
-       {pb::Target::AMPERE, pb::Target::ADA, pb::Target::BLACKWELL}) {
+       {pb::Target::AMPERE, pb::Target::ADA, pb::Target::HOPPER, pb::Target::BLACKWELL}) {
     plan.mutable_target()->set_architecture(architecture);
-    EXPECT_THAT(ReasonOf(plan, "attention"), HasSubstr("no head size of 192"));
+    EXPECT_EQ(ReasonOf(plan, "attention"), "");
+    EXPECT_EQ(TakesCudnn(plan, problem), architecture == pb::Target::HOPPER);
   }
-  plan.mutable_target()->set_architecture(pb::Target::HOPPER);
-  EXPECT_EQ(ReasonOf(plan, "attention"), "");
+}
+
+TEST(KernelSupport, AttentionWithinDocumentsHoldsNothingOfTheLengthSquared) {
+  pb::Plan plan = TinyPlan("train.deterministic=true");
+  const pb::AttentionShape& shape = FirstOp(plan, "attention").attention().shape();
+  for (const bool backward : {false, true}) {
+    const auto bytes_at = [&](int64_t length) {
+      return AttentionWorkspaceBytes(plan, {shape, length, length, /*within_documents=*/true}, backward);
+    };
+    EXPECT_EQ(bytes_at(1 << 20), 4 * bytes_at(1 << 18));
+  }
 }
 
 TEST(KernelSupport, AttentionFallsBackInBothDirectionsOrNeither) {

@@ -1,234 +1,138 @@
-// Attention on cuDNN. Its dropout masks, and its layout of `stats` under context parallelism, are not the
-// reference kernel's. So FallbackReason must answer alike for both directions of one attention.
 #include <algorithm>
-#include <vector>
 
-#include "runtime/kernels/attention/attentions.h"
+#include "runtime/kernels/attention/flash.h"
 #include "runtime/kernels/attention/head_run.h"
 #include "runtime/kernels/attention/kernels.h"
-#include "runtime/kernels/cuda/bind_context.h"
-#include "runtime/kernels/cuda/check.h"
-#include "support/units.h"
+#include "runtime/kernels/attention/operands.h"
+#include "runtime/kernels/movement/kernels.h"
 
 namespace mplan::gpu {
 namespace {
 
-constexpr int64_t kHalfBytes = 2;
+HeadRows ToHeadRows(const View& view) { return {view.data, view.stride}; }
 
-// The workspace holds the dropout seed, the early piece's key gradients or the documents' mask, then
-// cuDNN's own.
-constexpr int64_t kSeedBytes = kBufferAlignment;
+FlashArgs FlashArgsOf(const AttentionOperands& operands, const FlashWorkspace& layout, std::byte* workspace,
+                      const BindContext& at) {
+  const pb::AttentionShape& shape = operands.shape;
+  const AttentionProblem problem = operands.Problem();
+  const bool in_pieces = problem.keys > problem.queries;
+  const auto [early, late] = PieceStarts(problem, at.rank());
+  const auto side = [&](int64_t rows, int64_t ranges, int64_t spans) {
+    return FlashSide{static_cast<int>(rows), reinterpret_cast<Seen*>(workspace + ranges),
+                     reinterpret_cast<Span*>(workspace + spans)};
+  };
+  const auto gradient = [&](const View& whole, int64_t partial) {
+    return layout.splits > 1 ? HeadRows{workspace + partial, whole.cols * layout.splits} : ToHeadRows(whole);
+  };
+  return {.tensor_cores = at.tensor_cores(),
+          .type = ToType(operands.q.dtype),
+          .batch = static_cast<int>(shape.batch()),
+          .heads = static_cast<int>(shape.heads()),
+          .kv_heads = static_cast<int>(shape.kv_heads()),
+          .qk_size = static_cast<int>(shape.qk_size()),
+          .v_size = static_cast<int>(shape.v_size()),
+          .scale = static_cast<float>(shape.scale()),
+          .window = static_cast<int>(std::min<int64_t>(shape.window(), problem.keys)),
+          .piece_length = static_cast<int>(in_pieces ? problem.queries / 2 : problem.queries),
+          .piece_starts = {static_cast<int>(early), static_cast<int>(late)},
+          .document_positions = operands.document_positions.As<int32_t>(),
+          .dropout = {.probability = shape.dropout().probability(),
+                      .key = shape.dropout().key(),
+                      .first_head = HeadRun(shape, at.rank()) * shape.heads(),
+                      .global_positions = operands.global_positions},
+          .queries = side(problem.queries, layout.query_ranges, layout.query_spans),
+          .keys = side(problem.keys, layout.key_ranges, layout.key_spans),
+          .q = ToHeadRows(operands.q),
+          .k = ToHeadRows(operands.k),
+          .v = ToHeadRows(operands.v),
+          .out = ToHeadRows(operands.out),
+          .stats = operands.stats.As<float>(),
+          .d_out = ToHeadRows(operands.d_out),
+          .d_q = ToHeadRows(operands.d_q),
+          .d_k = gradient(operands.d_k, layout.partial_d_k),
+          .d_v = gradient(operands.d_v, layout.partial_d_v),
+          .splits = static_cast<int>(layout.splits),
+          .row_terms = reinterpret_cast<RowTerms*>(workspace + layout.row_terms)};
+}
 
-// The operands of either direction.
-struct Operands {
-  template <typename Op>
-  Operands(const Op& op, const BindContext& at)
-      : q(at[op.q()]),
-        k(at.Typed(op.k(), q.dtype)),
-        v(at.Typed(op.v(), q.dtype)),
-        out(at.Typed(op.out(), q.dtype)),
-        stats(at.Typed(op.stats(), pb::F32)),
-        document_positions(at.Typed(op.document_positions(), pb::I32)),
-        workspace(ToWorkspace(at[op.workspace()])) {
-    if constexpr (requires { op.d_out(); }) {
-      d_out = at.Typed(op.d_out(), q.dtype);
-      d_q = at.Typed(op.d_q(), q.dtype);
-      d_k = at.Typed(op.d_k(), q.dtype);
-      d_v = at.Typed(op.d_v(), q.dtype);
-    }
-  }
-
-  bool backward() const { return static_cast<bool>(d_out); }
-
-  View q, k, v, out, stats, document_positions, d_out, d_q, d_k, d_v;
-  std::span<std::byte> workspace;
-};
-
-// One call of cuDNN: a run of this rank's queries, and the keys that they see. The last query sees the last
-// key.
-struct Piece {
-  TokenRun queries;
-  TokenRun keys;
-  bool early = false;  // The first of two. Its key gradients wait in the workspace for the second's.
-};
-
-// How one op is cut into pieces: one, or under context parallelism two.
-class Layout {
- public:
-  Layout(const pb::AttentionShape& shape, const Operands& operands, const Rank& rank)
-      : shape_(shape), operands_(operands), deterministic_(rank.plan().training().deterministic()) {
-    const int64_t queries = operands.q.rows / shape.batch();
-    const int64_t members = rank.GroupSize(shape.context_axis());
-    const int64_t member = rank.Coordinate(shape.context_axis());
-    if (members == 1) {
-      pieces_ = {{.queries = {0, queries}, .keys = {0, queries}}};
-      return;
-    }
-    const int64_t half = queries / 2;
-    pieces_ = {{.queries = {0, half}, .keys = KeysOf({member * half, half}), .early = true},
-               {.queries = {half, half}, .keys = KeysOf({(2 * members - 1 - member) * half, half})}};
-  }
-
-  const std::vector<Piece>& pieces() const { return pieces_; }
-
-  SdpaProblem Problem(const Piece& piece) const {
-    const auto [d_k, d_v] = KeyGradients(piece);
-    return {.backward = operands_.backward(),
-            .deterministic = operands_.backward() && deterministic_,
-            .type = ToType(operands_.q.dtype),
-            .batch = shape_.batch(),
-            .heads = shape_.heads(),
-            .kv_heads = shape_.kv_heads(),
-            .qk_size = shape_.qk_size(),
-            .v_size = shape_.v_size(),
-            .queries = piece.queries.count,
-            .keys = piece.keys.count,
-            .scale = static_cast<float>(shape_.scale()),
-            .window = shape_.window() < piece.keys.count ? shape_.window() : 0,
-            .q = Strides(operands_.q),
-            .k = Strides(operands_.k),
-            .v = Strides(operands_.v),
-            .out = Strides(operands_.out),
-            .d_q = Strides(operands_.d_q),
-            .d_k = Strides(d_k),
-            .d_v = Strides(d_v),
-            .dropout = shape_.dropout().probability(),
-            .biased = static_cast<bool>(operands_.document_positions),
-            .max_workspace_bytes = std::ssize(operands_.workspace) - OwnWorkspaceBytes()};
-  }
-
-  SdpaPointers Pointers(const Piece& piece) const {
-    const int64_t query = piece.queries.first;
-    const auto [d_k, d_v] = KeyGradients(piece);
-    const int64_t key_gradient = piece.early ? 0 : piece.keys.first;
-    return {.q = Row(operands_.q, query),
-            .k = Row(operands_.k, piece.keys.first),
-            .v = Row(operands_.v, piece.keys.first),
-            .out = Row(operands_.out, query),
-            .stats = operands_.stats.As<float>() + query * shape_.batch() * shape_.heads(),
-            .d_out = Row(operands_.d_out, query),
-            .d_q = Row(operands_.d_q, query),
-            .d_k = Row(d_k, key_gradient),
-            .d_v = Row(d_v, key_gradient),
-            .bias = Mask().data,
-            .seed_and_offset = shape_.dropout().probability() > 0
-                                   ? reinterpret_cast<uint64_t*>(operands_.workspace.data())
-                                   : nullptr,
-            .workspace = operands_.workspace.data() + OwnWorkspaceBytes()};
-  }
-
-  Matrix Mask() const {
-    if (!operands_.document_positions) return {};
-    return {AfterSeed(), ToType(operands_.q.dtype), operands_.q.rows, pieces_.front().keys.count};
-  }
-
-  std::vector<MergeKeyGradientsArgs> Merges() const {
-    if (!HoldsEarlyGradients()) return {};
-    const auto merge = [this](const View& gradient, const View& early) {
-      return MergeKeyGradientsArgs{.gradient = gradient.data,
-                                   .stride = gradient.stride,
-                                   .batch = shape_.batch(),
-                                   .keys = gradient.rows / shape_.batch(),
-                                   .early = ToMatrix(early),
-                                   .early_keys = pieces_.front().keys,
-                                   .late_keys = pieces_.back().keys};
-    };
-    const auto [d_k, d_v] = KeyGradients(pieces_.front());
-    return {merge(operands_.d_k, d_k), merge(operands_.d_v, d_v)};
-  }
-
- private:
-  // Of the queries at these positions. A window's run starts one key early, so that its diagonal falls on the
-  // edges of cuDNN's tiles.
-  TokenRun KeysOf(TokenRun positions) const {
-    const int64_t first = shape_.window() > 0 ? std::max<int64_t>(positions.first - shape_.window(), 0) : 0;
-    return {first, positions.first + positions.count - first};
-  }
-
-  // Of the first sequence.
-  static void* Row(const View& view, int64_t row) {
-    return view ? view.data + row * view.stride * kHalfBytes : nullptr;
-  }
-  TokenStrides Strides(const View& view) const {
-    return {view.rows / shape_.batch() * view.stride, view.stride};
-  }
-  std::byte* AfterSeed() const { return operands_.workspace.data() + kSeedBytes; }
-  bool HoldsEarlyGradients() const { return operands_.backward() && pieces_.front().early; }
-
-  // Where a piece writes the gradients of its keys and values.
-  std::pair<View, View> KeyGradients(const Piece& piece) const {
-    if (!operands_.backward() || !piece.early) return {operands_.d_k, operands_.d_v};
-    const auto packed = [&](std::byte* data, const View& like) {
-      return View{.data = data,
-                  .dtype = like.dtype,
-                  .rows = shape_.batch() * piece.keys.count,
-                  .cols = like.cols,
-                  .stride = like.cols};
-    };
-    const View d_k = packed(AfterSeed(), operands_.d_k);
-    return {d_k, packed(d_k.data + d_k.bytes(), operands_.d_v)};
-  }
-
-  int64_t OwnWorkspaceBytes() const {
-    const int64_t keys = pieces_.front().keys.count;
-    const int64_t early_rows = HoldsEarlyGradients() ? shape_.batch() * keys : 0;
-    const int64_t elements =
-        early_rows * (operands_.k.cols + operands_.v.cols) + operands_.document_positions.rows * keys;
-    return kSeedBytes + RoundUp(elements * kHalfBytes, kBufferAlignment);
-  }
-
-  const pb::AttentionShape& shape_;
-  const Operands& operands_;
-  bool deterministic_;
-  std::vector<Piece> pieces_;
-};
+Kernel BindFlash(const AttentionOperands& operands, TensorId workspace, const BindContext& at) {
+  const FlashWorkspace layout = LayOutFlashWorkspace(operands.Problem(), operands.backward());
+  const FlashArgs args = FlashArgsOf(operands, layout, at.Workspace<std::byte>(workspace, layout.bytes), at);
+  if (args.splits == 1) return Launcher(args);
+  const auto sum = [&args](const HeadRows& partials, const View& whole, int size) {
+    return SumHeadsArgs{.type = args.type,
+                        .x = partials,
+                        .out = ToHeadRows(whole),
+                        .rows = whole.rows,
+                        .heads = args.kv_heads,
+                        .size = size,
+                        .terms = args.splits,
+                        .pitch = size};
+  };
+  return Launcher(args, sum(args.d_k, operands.d_k, args.qk_size), sum(args.d_v, operands.d_v, args.v_size));
+}
 
 Kernel BindEither(const auto& op, const BindContext& at) {
-  const Operands operands(op, at);
-  const Layout layout(op.shape(), operands, at.rank());
-  std::vector<std::pair<std::shared_ptr<const Sdpa>, SdpaPointers>> calls;
-  bool any_new = false;
-  for (const Piece& piece : layout.pieces()) {
-    const Attentions::Compiled compiled = at.attentions().Compile(layout.Problem(piece));
-    calls.emplace_back(compiled.sdpa, layout.Pointers(piece));
-    any_new = any_new || compiled.is_new;
-  }
+  const AttentionOperands operands(op, at);
+  const AttentionProblem problem = operands.Problem();
+  const bool takes_cudnn = TakesCudnn(at.rank().plan(), problem);
+  Kernel kernel = takes_cudnn ? BindCudnn(operands, at) : BindFlash(operands, op.workspace(), at);
+  if (op.sinks() == kNoTensor) return kernel;
 
-  const AttentionSeedArgs seed{.global_positions = at.Longs(op.global_positions()),
-                               .key = op.shape().dropout().key(),
-                               .head_run = HeadRun(op.shape(), at.rank()),
-                               .out = calls.front().second.seed_and_offset};
-  const DocumentMaskArgs mask{.positions = operands.document_positions.As<int32_t>(), .out = layout.Mask()};
-  Kernel kernel{.launch = [seed, mask, calls, merges = layout.Merges()](Stream stream) {
-    if (seed.out != nullptr) Launch(seed, ToCuda(stream));
-    if (mask.out) Launch(mask, ToCuda(stream));
-    for (const auto& [sdpa, pointers] : calls) sdpa->Run(pointers, ToCuda(stream));
-    for (const MergeKeyGradientsArgs& merge : merges) Launch(merge, ToCuda(stream));
-  }};
-  if (any_new) {
-    // cuDNN may load code when it first runs, which neither a capture nor a step should see.
-    kernel.launch(at.attentions().trial_stream());
-    Check(cudaStreamSynchronize(at.attentions().trial_stream()), "try attention");
+  const pb::AttentionShape& shape = op.shape();
+  SinkArgs sinks{
+      .sinks = at.Like(op.q(), op.sinks()),
+      .first_head = at.rank().Coordinate(shape.sink_axis()) * int64_t{shape.heads()},
+      .heads = shape.heads(),
+      .batch = shape.batch(),
+      .piece_length = takes_cudnn && problem.keys > problem.queries ? problem.queries / 2 : problem.queries,
+      .out = at.Rows(op.out()),
+      .stats = operands.stats.As<float>()};
+  if constexpr (requires { op.d_sinks(); }) {
+    sinks.d_out = at.Rows(op.d_out());
+    sinks.d_sinks = at.Floats(op.d_sinks());
+    sinks.accumulate = at.accumulate();
+    sinks.partials = at.Workspace<float>(op.workspace(), kSinkPartials * sinks.sinks.cols * 4);
   }
-  return kernel;
+  return {.launch = [attend = std::move(kernel.launch), sinks](Stream stream) {
+    attend(stream);
+    Launch(sinks, ToCuda(stream));
+  }};
 }
 
 }  // namespace
 
-Attentions::Compiled Attentions::Compile(const SdpaProblem& problem) {
-  if (const auto found = compiled_.find(problem); found != compiled_.end()) return {.sdpa = found->second};
-  if (problem.max_workspace_bytes < 0) throw NoKernel("the plan leaves cuDNN's attention no workspace");
-  if (!cudnn_) cudnn_ = OpenCudnn();
-  const auto sdpa = std::make_shared<const Sdpa>(cudnn_, problem);
-  if (!sdpa->refusal().empty()) throw NoKernel("{}", sdpa->refusal());
-  compiled_.emplace(problem, sdpa);
-  return {.sdpa = sdpa, .is_new = true};
-}
-
 Kernel Bind(const pb::Attention& op, const BindContext& at) { return BindEither(op, at); }
 Kernel Bind(const pb::AttentionBackward& op, const BindContext& at) { return BindEither(op, at); }
 
-Kernel Bind(const pb::ShareKey& /*op*/, const BindContext& /*at*/) { throw OnlyReference(); }
-Kernel Bind(const pb::ShareKeyBackward& /*op*/, const BindContext& /*at*/) { throw OnlyReference(); }
+Kernel Bind(const pb::ShareKey& op, const BindContext& at) {
+  return Launcher(ShareKeyArgs{.x = at.Rows(op.x()),
+                               .shared = at.Like(op.x(), op.shared()),
+                               .out = at.Like(op.x(), op.out()),
+                               .own_size = op.own_size()});
+}
+
+Kernel Bind(const pb::ShareKeyBackward& op, const BindContext& at) {
+  const View d_out = at[op.d_out()];
+  const View d_x = at.Typed(op.d_x(), d_out.dtype);
+  const View d_shared = at.Typed(op.d_shared(), d_out.dtype);
+  const int64_t heads = d_x.cols / op.own_size();
+  const int64_t head_size = d_shared.cols + op.own_size();
+  const int64_t bytes = ElementBytes(d_out.dtype);
+  return Launcher(CopyArgs{.x = d_out.data + d_shared.cols * bytes,
+                           .out = d_x.data,
+                           .rows = d_x.rows * heads,
+                           .width = op.own_size() * bytes,
+                           .x_stride = head_size * bytes,
+                           .out_stride = op.own_size() * bytes},
+                  SumHeadsArgs{.type = ToType(d_out.dtype),
+                               .x = ToHeadRows(d_out),
+                               .out = ToHeadRows(d_shared),
+                               .rows = d_out.rows,
+                               .heads = 1,
+                               .size = d_shared.cols,
+                               .terms = heads,
+                               .pitch = head_size});
+}
 
 }  // namespace mplan::gpu

@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "runtime/kernels/elementwise/cases.h"
 #include "runtime/selftest/kernels/table.h"
-#include "schema/workspace.h"
+#include "schema/attention_kernels.h"
 
 namespace mplan {
 namespace {
@@ -30,13 +32,25 @@ std::array<TensorId, 3> LayOut(Case& c, const AttentionCase& size, int64_t gap, 
   return {c.Columns(qkv, 0, q.cols), c.Columns(qkv, q.cols, k.cols), c.Columns(qkv, q.cols + k.cols, v.cols)};
 }
 
+// Documents are drawn for whole sequences, of which a context rank has two pieces.
 TensorId DocumentPositions(Case& c, const AttentionCase& size) {
   const TensorId positions = c.Poisoned(pb::I32, {size.batch * size.queries, 1});
-  for (int64_t row = 0, position = 0; row < size.batch * size.queries; ++row, ++position) {
-    if (row % size.queries == 0 || c.random()() % size.document_length == 0) position = 0;
-    c.Set(positions, row, 0, static_cast<double>(position));
+  const int64_t members = size.keys / size.queries;
+  const int64_t member = c.rank().Coordinate(pb::CONTEXT);
+  for (int64_t token = 0, row = 0, position = 0; token < size.batch * size.keys; ++token, ++position) {
+    if (token % size.keys == 0 || c.random()() % size.document_length == 0) position = 0;
+    const int64_t piece = token % size.keys * 2 * members / size.keys;
+    if (std::min(piece, 2 * members - 1 - piece) == member)
+      c.Set(positions, row++, 0, static_cast<double>(position));
   }
   return positions;
+}
+
+// What the compiler gives such an op.
+TensorId PlannedWorkspace(Case& c, const AttentionCase& size, const pb::AttentionShape& shape,
+                          bool backward) {
+  return c.Workspace(
+      AttentionWorkspaceBytes(c.plan, {shape, size.queries, size.keys, size.document_length > 0}, backward));
 }
 
 // With one-hot values, `out` is the matrix of weights. With a one-hot d_out, the values' gradient is its
@@ -63,14 +77,6 @@ Case WithoutDropout(Case c) {
 
 }  // namespace
 
-int64_t PlannedWorkspaceBytes(const AttentionCase& size, bool backward, bool deterministic) {
-  const AttentionSize planned{size.batch,   size.heads, size.kv_heads, std::max(size.qk_size, size.v_size),
-                              size.queries, size.keys};
-  const int64_t bytes =
-      backward ? AttentionBackwardWorkspaceBytes(planned, deterministic) : AttentionWorkspaceBytes(planned);
-  return bytes + (size.document_length > 0 ? DocumentMaskBytes(planned) : 0);
-}
-
 pb::Attention& AddAttention(Case& c, const AttentionCase& size) {
   c.plan.mutable_training()->set_seq_length(size.keys);
   pb::Attention& op = *c.AddOp().mutable_attention();
@@ -83,8 +89,6 @@ pb::Attention& AddAttention(Case& c, const AttentionCase& size) {
   if (size.document_length > 0) op.set_document_positions(DocumentPositions(c, size));
   op.set_out(c.Poisoned(out));
   op.set_stats(c.Poisoned(pb::F32, {size.batch * size.heads, size.queries}));
-  op.set_workspace(
-      c.Workspace(PlannedWorkspaceBytes(size, /*backward=*/false, c.plan.training().deterministic())));
   pb::AttentionShape& shape = *op.mutable_shape();
   shape.set_batch(size.batch);
   shape.set_heads(size.heads);
@@ -96,6 +100,11 @@ pb::Attention& AddAttention(Case& c, const AttentionCase& size) {
   shape.set_context_axis(pb::CONTEXT);
   shape.add_head_axes(pb::TENSOR);
   if (size.dropout > 0) SetDropout(*shape.mutable_dropout(), size.dropout);
+  if (size.sinks) {
+    shape.set_sink_axis(pb::TENSOR);
+    op.set_sinks(c.Normal(c.dtype, {1, size.heads * c.rank().GroupSize(pb::TENSOR)}, 2));
+  }
+  op.set_workspace(PlannedWorkspace(c, size, shape, /*backward=*/false));
   return op;
 }
 
@@ -114,8 +123,9 @@ pb::AttentionBackward& AddAttentionBackward(Case& c, const AttentionCase& size,
   op.set_d_q(d_q);
   op.set_d_k(d_k);
   op.set_d_v(d_v);
-  op.set_workspace(
-      c.Workspace(PlannedWorkspaceBytes(size, /*backward=*/true, c.plan.training().deterministic())));
+  op.set_sinks(forward.sinks());
+  if (size.sinks) op.set_d_sinks(c.Total(pb::F32, c.ShapeOf(forward.sinks())));
+  op.set_workspace(PlannedWorkspace(c, size, forward.shape(), /*backward=*/true));
   *op.mutable_shape() = forward.shape();
   return op;
 }
@@ -124,14 +134,38 @@ pb::AttentionBackward& AddBothAttentions(Case& c, const AttentionCase& size) {
   return AddAttentionBackward(c, size, AddAttention(c, size));
 }
 
-// cuDNN rounds the softmax and its gradient to 16 bits on their way to the next GEMM.
+void AddSharedKeys(Case& c, int64_t own_size, int64_t shared_size) {
+  const Shape own{72, 3 * own_size};
+  const Shape shared{72, shared_size};
+  const Shape keys{72, 3 * (own_size + shared_size)};
+  pb::ShareKey& forward = *c.AddOp().mutable_share_key();
+  forward.set_x(c.Normal(own));
+  forward.set_shared(c.Normal(shared));
+  forward.set_out(c.Poisoned(keys));
+  forward.set_own_size(own_size);
+  pb::ShareKeyBackward& backward = *c.AddOp().mutable_share_key_backward();
+  backward.set_d_out(c.Normal(keys));
+  backward.set_d_x(c.Poisoned(own));
+  backward.set_d_shared(c.Poisoned(shared));
+  backward.set_own_size(own_size);
+}
+
+bool TakesCudnn(const Case& c) {
+  const pb::Attention& op = c.ops()[0].attention();
+  const int64_t batch = op.shape().batch();
+  return TakesCudnn(c.plan, {op.shape(), c.ShapeOf(op.q()).rows / batch, c.ShapeOf(op.k()).rows / batch,
+                             op.document_positions() != kNoTensor});
+}
+
+// The kernels round the softmax and its gradient to 16 bits on their way to the next GEMM.
 std::string AttentionFaults(Device& gpu, const Case& c) {
   const pb::Attention& forward = c.ops()[0].attention();
   const bool in_pieces = c.tensor(forward.k()).rows() > c.tensor(forward.q()).rows();
   return Faults(gpu, c,
                 {.slack = 3,
-                 .repeats = c.plan.training().deterministic(),
-                 .private_output = in_pieces ? forward.stats() : kNoTensor});
+                 .repeats = c.plan.training().deterministic() || !TakesCudnn(c),
+                 .private_output = in_pieces && TakesCudnn(c) ? forward.stats() : kNoTensor,
+                 .rounded_sums = {c.ops()[1].attention_backward().d_sinks()}});
 }
 
 std::string DropoutFaults(Device& gpu, const Case& c) {
@@ -174,46 +208,54 @@ std::string DropoutFaults(Device& gpu, const Case& c) {
 namespace {
 
 // Under context parallelism it is the second member.
-auto Building(const AttentionCase& size) {
-  return [size](Case& c) {
+auto Building(const AttentionCase& size, bool for_ampere = false) {
+  return [size, for_ampere](Case& c) {
+    if (for_ampere) UseAmpereKernels(c);
     if (size.keys > size.queries) c.Join(pb::CONTEXT, 1, static_cast<int>(size.keys / size.queries));
     AddBothAttentions(c, size);
   };
 }
 
-}  // namespace
-
-namespace {
-
-void Sinks(Case& c) {
-  constexpr int64_t kHeads = 4;
-  pb::AttentionBackward& backward = AddBothAttentions(c, {2, kHeads, 2, 64, 96, 96});
-  backward.set_sinks(c.Normal({1, kHeads}));
-  backward.set_d_sinks(c.Total(pb::F32, {1, kHeads}));
-  c.program().mutable_blocks(0)->mutable_ops(0)->mutable_attention()->set_sinks(backward.sinks());
-}
-
-void SharedKeys(Case& c) {
-  constexpr int64_t kSize = 16;
-  constexpr Shape kOwn{72, 3 * kSize};
-  constexpr Shape kShared{72, 8};
-  constexpr Shape kKeys{72, 3 * (kSize + 8)};
-  pb::ShareKey& forward = *c.AddOp().mutable_share_key();
-  forward.set_x(c.Normal(kOwn));
-  forward.set_shared(c.Normal(kShared));
-  forward.set_out(c.Poisoned(kKeys));
-  forward.set_own_size(kSize);
-  pb::ShareKeyBackward& backward = *c.AddOp().mutable_share_key_backward();
-  backward.set_d_out(c.Normal(kKeys));
-  backward.set_d_x(c.Poisoned(kOwn));
-  backward.set_d_shared(c.Poisoned(kShared));
-  backward.set_own_size(kSize);
+// Flash attention has a kernel for each of these head sizes, type and kind of tensor core.
+Checks FlashChecks() {
+  constexpr auto kPacked = [](int64_t qk_size, int64_t v_size) {
+    return AttentionCase{.batch = 2,
+                         .heads = 4,
+                         .kv_heads = 2,
+                         .qk_size = qk_size,
+                         .queries = 328,
+                         .keys = 328,
+                         .v_size = v_size,
+                         .document_length = 150};
+  };
+  AttentionCase everything = kPacked(64, 64);
+  everything.keys *= 3;
+  everything.window = 100;
+  everything.dropout = 0.25;
+  everything.sinks = true;
+  struct Row {
+    std::string_view for_ampere, for_hopper;
+    AttentionCase size;
+  };
+  Checks checks;
+  for (const Row& row :
+       {Row{"Ampere's flash attention of a context rank", "Hopper's flash attention of a context rank",
+            everything},
+        Row{"Ampere's flash attention", "Hopper's flash attention", kPacked(128, 128)},
+        Row{"Ampere's flash attention for MLA", "Hopper's flash attention for MLA", kPacked(192, 128)},
+        Row{"Ampere's flash attention with wide heads", "Hopper's flash attention with wide heads",
+            kPacked(256, 256)}}) {
+    checks.push_back({row.for_ampere, kHalves, Building(row.size, /*for_ampere=*/true), AttentionFaults});
+    checks.push_back(
+        {row.for_hopper, kHalves, Building(row.size), AttentionFaults, KernelCheck::Needs::kHopper});
+  }
+  return checks;
 }
 
 }  // namespace
 
 Checks AttentionChecks() {
-  return {
+  Checks checks = {
       {"attention", kHalves, Building({2, 4, 2, 128, 384, 384}), AttentionFaults},
       {"attention with narrower values",
        {pb::BF16},
@@ -247,16 +289,6 @@ Checks AttentionChecks() {
                  .keys = 768,
                  .window = 100}),
        AttentionFaults},
-      {"attention in documents",
-       {pb::BF16},
-       Building({.batch = 2,
-                 .heads = 4,
-                 .kv_heads = 1,
-                 .qk_size = 64,
-                 .queries = 512,
-                 .keys = 512,
-                 .document_length = 60}),
-       AttentionFaults},
       {"attention with dropout",
        {pb::BF16},
        Building({.batch = 1,
@@ -267,9 +299,14 @@ Checks AttentionChecks() {
                  .keys = 128,
                  .dropout = 0.25}),
        DropoutFaults},
-      {"attention with sinks", kHalves, Sinks, Expecting({.fallback = true})},
-      {"MLA's shared key", kAllTypes, SharedKeys, Expecting({.fallback = true})},
+      {"attention with sinks", kHalves,
+       Building(
+           {.batch = 2, .heads = 4, .kv_heads = 2, .qk_size = 64, .queries = 96, .keys = 192, .sinks = true}),
+       AttentionFaults},
+      {"MLA's shared key", kAllTypes, [](Case& c) { AddSharedKeys(c, 16, 8); }},
   };
+  std::ranges::copy(FlashChecks(), std::back_inserter(checks));
+  return checks;
 }
 
 }  // namespace mplan

@@ -21,14 +21,18 @@ struct AttentionCase {
   int64_t window = 0;
   float dropout = 0;
   uint64_t document_length = 0;  // The mean. 0: no documents.
+  bool sinks = false;
 };
-
-// What the compiler gives such an op.
-int64_t PlannedWorkspaceBytes(const AttentionCase& size, bool backward, bool deterministic);
 
 pb::Attention& AddAttention(Case& c, const AttentionCase& size);
 pb::AttentionBackward& AddAttentionBackward(Case& c, const AttentionCase& size, const pb::Attention& forward);
 pb::AttentionBackward& AddBothAttentions(Case& c, const AttentionCase& size);
+
+// Both directions.
+void AddSharedKeys(Case& c, int64_t own_size, int64_t shared_size);
+
+// Whether its first op is one for cuDNN.
+bool TakesCudnn(const Case& c);
 
 // Each of these judges a case that has both directions, as `Faults` does.
 std::string AttentionFaults(Device& gpu, const Case& c);

@@ -1,11 +1,54 @@
-// What cuDNN's attention leaves to us.
+// The small kernels around attention.
 #pragma once
 
 #include "runtime/kernels/cuda/matrix.h"
 
 namespace mplan::gpu {
 
-// Writes the seed and the offset of a dropout mask.
+// One row a token, with its heads side by side.
+struct HeadRows {
+  void* data = nullptr;
+  int64_t stride = 0;
+};
+
+// Head h of `out` is the sum of the heads of `x` from h * terms on, which lie `pitch` apart.
+struct SumHeadsArgs {
+  Type type;
+  HeadRows x, out;
+  int64_t rows;
+  int64_t heads;
+  int64_t size;
+  int64_t terms;
+  int64_t pitch;
+};
+void Launch(const SumHeadsArgs& args, cudaStream_t stream);
+
+struct ShareKeyArgs {
+  Matrix x, shared, out;
+  int64_t own_size;
+};
+void Launch(const ShareKeyArgs& args, cudaStream_t stream);
+
+inline constexpr int64_t kSinkPartials = 64;
+
+// Follows an attention that knows of no sinks. Forward it takes their share from `out` and adds them to
+// `stats`, after which the usual backward pass is right. With d_out it finds their gradient.
+struct SinkArgs {
+  Matrix sinks;
+  int64_t first_head;
+  int64_t heads;
+  int64_t batch;
+  int64_t piece_length;  // The stats are [pieces, batch, heads, piece_length].
+  Matrix out;
+  float* stats;
+  Matrix d_out;
+  float* d_sinks;
+  bool accumulate;
+  float* partials;  // kSinkPartials rows like `sinks`.
+};
+void Launch(const SinkArgs& args, cudaStream_t stream);
+
+// Writes the seed and the offset of cuDNN's dropout mask.
 struct AttentionSeedArgs {
   const int64_t* global_positions;
   uint64_t key;
@@ -13,13 +56,6 @@ struct AttentionSeedArgs {
   uint64_t* out;
 };
 void Launch(const AttentionSeedArgs& args, cudaStream_t stream);
-
-// What cuDNN adds to the scores so that a query misses the keys of earlier documents.
-struct DocumentMaskArgs {
-  const int32_t* positions;
-  Matrix out;  // [batch * seq_length, seq_length], aligned, and with whole chunks in a row.
-};
-void Launch(const DocumentMaskArgs& args, cudaStream_t stream);
 
 // Some neighbouring tokens of each sequence.
 struct TokenRun {

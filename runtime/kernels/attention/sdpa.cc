@@ -12,7 +12,7 @@ namespace fe = cudnn_frontend;
 using Tensor = fe::graph::Tensor_attributes;
 using TensorPtr = std::shared_ptr<Tensor>;
 
-enum Uid : uint8_t { kQ = 1, kK, kV, kOut, kStats, kDOut, kDQ, kDK, kDV, kSeed, kOffset, kBias };
+enum Uid : uint8_t { kQ = 1, kK, kV, kOut, kStats, kDOut, kDQ, kDK, kDV, kSeed, kOffset };
 
 void CheckCudnn(cudnnStatus_t status, std::string_view action) {
   if (status != CUDNN_STATUS_SUCCESS)
@@ -62,7 +62,6 @@ class Sdpa::Graph {
     }
     if (problem_.window > 0) attributes.set_diagonal_band_left_bound(static_cast<int>(problem_.window));
     if (problem_.dropout > 0) attributes.set_dropout(problem_.dropout, Scalar(kSeed), Scalar(kOffset));
-    if (problem_.biased) attributes.set_bias(Bias());
     return attributes;
   }
 
@@ -103,14 +102,6 @@ class Sdpa::Graph {
         .set_stride({problem_.heads * problem_.queries, problem_.queries, 1, 1});
   }
 
-  TensorPtr Bias() {
-    const int64_t scores = problem_.queries * problem_.keys;
-    return graph.tensor(Tensor()
-                            .set_uid(kBias)
-                            .set_dim({problem_.batch, 1, problem_.queries, problem_.keys})
-                            .set_stride({scores, scores, problem_.keys, 1}));
-  }
-
   TensorPtr Scalar(Uid uid) {
     return graph.tensor(Tensor()
                             .set_uid(uid)
@@ -146,9 +137,9 @@ int64_t Sdpa::WorkspaceBytes() const { return graph_->graph.get_workspace_size()
 
 void Sdpa::Run(const SdpaPointers& pointers, cudaStream_t stream) const {
   std::unordered_map<int64_t, void*> addresses = {
-      {kQ, pointers.q},         {kK, pointers.k},        {kV, pointers.v},    {kOut, pointers.out},
-      {kStats, pointers.stats}, {kDOut, pointers.d_out}, {kDQ, pointers.d_q}, {kDK, pointers.d_k},
-      {kDV, pointers.d_v},      {kBias, pointers.bias}};
+      {kQ, pointers.q},     {kK, pointers.k},         {kV, pointers.v},
+      {kOut, pointers.out}, {kStats, pointers.stats}, {kDOut, pointers.d_out},
+      {kDQ, pointers.d_q},  {kDK, pointers.d_k},      {kDV, pointers.d_v}};
   std::erase_if(addresses, [](const auto& entry) { return entry.second == nullptr; });
   if (pointers.seed_and_offset != nullptr) {
     addresses[kSeed] = pointers.seed_and_offset;

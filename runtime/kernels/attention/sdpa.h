@@ -38,7 +38,6 @@ struct SdpaProblem {
   TokenStrides out;  // And d_out.
   TokenStrides d_q, d_k, d_v;
   float dropout = 0;
-  bool biased = false;  // A tensor of [batch, queries, keys] is added to each head's scores.
   int64_t max_workspace_bytes = 0;
 
   auto operator<=>(const SdpaProblem&) const = default;
@@ -55,7 +54,6 @@ struct SdpaPointers {
   void* d_q;
   void* d_k;
   void* d_v;
-  void* bias;
   uint64_t* seed_and_offset;
   void* workspace;
 };

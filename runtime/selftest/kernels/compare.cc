@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
+#include "runtime/kernels/cuda/binder.h"
 #include "runtime/kernels/cuda/fallback.h"
 #include "runtime/kernels/reference/reference.h"
 #include "schema/operands.h"
@@ -48,11 +50,13 @@ std::string CompareValues(const std::vector<float>& ours, const std::vector<floa
       std::sqrt(error_squares / squares), tolerance, worst / largest);
 }
 
-std::string CompareTensor(const Case& c, TensorId id, const Image& ours, const Image& theirs, double slack,
-                          bool has_spare_rows) {
+std::string CompareTensor(const Case& c, TensorId id, const Image& ours, const Image& theirs,
+                          const Expectation& expected, bool has_spare_rows) {
   const pb::DType type = c.tensor(id).dtype();
   if (type == pb::F32 || type == pb::BF16 || type == pb::F16) {
-    return CompareValues(c.Values(ours, id), c.Values(theirs, id), slack * Tolerance(type), has_spare_rows);
+    const pb::DType rounding = std::ranges::count(expected.rounded_sums, id) > 0 ? c.dtype : type;
+    return CompareValues(c.Values(ours, id), c.Values(theirs, id), expected.slack * Tolerance(rounding),
+                         has_spare_rows);
   }
   for (int64_t row = 0; row < static_cast<int64_t>(c.tensor(id).rows()); ++row) {
     if (!std::ranges::equal(c.RowBytes(ours, id, row), c.RowBytes(theirs, id, row)))
@@ -81,8 +85,8 @@ std::string CompareOutputs(const Case& c, const Image& ours, const Image& theirs
     for (const Operand& operand : Operands(op)) {
       if (!operand.writes || operand.field->use == pb::SCRATCH || operand.tensor == expected.private_output)
         continue;
-      const std::string fault = CompareTensor(c, operand.tensor, ours, theirs, expected.slack,
-                                              c.with_spare_rows.contains(op.name()));
+      const std::string fault =
+          CompareTensor(c, operand.tensor, ours, theirs, expected, c.with_spare_rows.contains(op.name()));
       const pb::Tensor& tensor = c.tensor(operand.tensor);
       if (!fault.empty())
         faults += fmt::format("{}.{} [{}, {}]: {}. ", KindName(op), operand.name(), tensor.rows(),
@@ -137,6 +141,15 @@ Image BoundCase::RunOnGpu(std::vector<StreamedKernel> kernels, bool as_graph) {
   gpu_.Copy(image.data(), binding_.arena, std::ssize(image));
   gpu_.Synchronize();
   return image;
+}
+
+// The binder is made on its first use, since a case may be built without a GPU.
+void UseAmpereKernels(Case& c) {
+  c.bind = [binder = std::make_shared<std::optional<gpu::Binder>>()](const pb::Op& op,
+                                                                     const Binding& binding) {
+    gpu::Binder& made = *binder ? **binder : binder->emplace(0, nullptr, gpu::TensorCores::kAmpere);
+    return made.Bind(op, binding);
+  };
 }
 
 std::string FallbackOf(const BoundCase& bound) {

@@ -30,6 +30,9 @@ class BoundCase {
   std::vector<StreamedKernel> kernels_;
 };
 
+// Makes a case take the kernels that all GPUs from Ampere on share, whatever this one has.
+void UseAmpereKernels(Case& c);
+
 // A fault if any op took the fallback, which would compare the reference with itself.
 std::string FallbackOf(const BoundCase& bound);
 
@@ -42,6 +45,8 @@ struct Expectation {
   bool repeats = true;
   bool fallback = false;
   TensorId private_output = kNoTensor;  // Its layout is the kernel's own.
+  // fp32 outputs that sum values of the case's type, and so are no more precise than that.
+  std::vector<TensorId> rounded_sums;
 };
 
 // Runs a case directly, as a CUDA graph and through its reference kernels. Lists where the outputs differ,

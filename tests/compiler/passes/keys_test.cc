@@ -213,6 +213,8 @@ void AddRun(std::vector<Case>& cases) {
        {"reset_positions", "true"},
        {"reset_attention", "true"},
        {"mask_end_loss", "false"}});
+  Add(cases, "data.documents.end_token=1 data.documents.reset_attention=true", "data.documents",
+      {{"mean_length", "5"}});
   Add(cases, "checkpoint.dir=a", "checkpoint",
       {{"dir", "b"},
        {"interval", "2"},

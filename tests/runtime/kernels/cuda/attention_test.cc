@@ -3,6 +3,7 @@
 #include "runtime/kernels/attention/cases.h"
 #include "runtime/kernels/attention/sdpa.h"
 #include "runtime/kernels/cuda/binder.h"
+#include "schema/attention_kernels.h"
 #include "support/error.h"
 #include "support/units.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
@@ -45,6 +46,10 @@ struct Trial {
     return With([&](Trial& t) { t.size.document_length = length; });
   }
 
+  Trial WithSinks() const {
+    return With([](Trial& t) { t.size.sinks = true; });
+  }
+
   Trial With(const std::function<void(Trial&)>& change) const {
     Trial copy = *this;
     change(copy);
@@ -73,26 +78,47 @@ std::string TrialName(const testing::TestParamInfo<Trial>& info) { return info.p
 
 class Attention : public GpuTest, public testing::WithParamInterface<Trial> {};
 
-TEST_P(Attention, MatchesItsReference) { EXPECT_EQ(AttentionFaults(*gpu_, GetParam().Build()), ""); }
+TEST_P(Attention, MatchesItsReference) {
+  Case c = GetParam().Build();
+  EXPECT_EQ(AttentionFaults(*gpu_, c), "");
+  if (TakesCudnn(c)) return;
+  UseAmpereKernels(c);
+  EXPECT_EQ(AttentionFaults(*gpu_, c), "") << "with Ampere's kernels";
+}
 
 INSTANTIATE_TEST_SUITE_P(
     Small, Attention,
+    testing::Values(Trial{"Tiny", {1, 1, 1, 8, 2, 2}}, Trial{"Ragged", {3, 6, 2, 24, 37, 37}},
+                    Trial{"RaggedDeterministic", {3, 6, 2, 24, 37, 37}}.In(pb::F16).Deterministic(),
+                    Trial{"OneKeyHead", {2, 4, 1, 64, 256, 256}}.In(pb::F16),
+                    Trial{"Deterministic", {2, 2, 2, 128, 384, 384}}.Deterministic(),
+                    Trial{"FirstOfTwo", {2, 4, 2, 64, 128, 256}},
+                    Trial{"LastOfThreeRagged", {2, 2, 2, 32, 26, 78}}.In(pb::F16).AsMember(2),
+                    Trial{"SecondOfFourDeterministic", {2, 4, 1, 64, 256, 1024}}.Deterministic().AsMember(1),
+                    Trial{"ApartAndScaled", {2, 4, 4, 64, 200, 200}}.Apart().Scaled(0.3),
+                    Trial{"ApartSecondOfTwo", {2, 4, 2, 64, 128, 256}}.Apart().Values(32).AsMember(1),
+                    Trial{"WithSinks", {2, 4, 2, 64, 200, 200}}.WithSinks()),
+    TrialName);
+
+INSTANTIATE_TEST_SUITE_P(
+    Flash, Attention,
     testing::Values(
-        Trial{"Tiny", {1, 1, 1, 8, 2, 2}}, Trial{"Ragged", {3, 6, 2, 24, 37, 37}},
-        Trial{"RaggedDeterministic", {3, 6, 2, 24, 37, 37}}.In(pb::F16).Deterministic(),
-        Trial{"OneKeyHead", {2, 4, 1, 64, 256, 256}}.In(pb::F16),
-        Trial{"Deterministic", {2, 2, 2, 128, 384, 384}}.Deterministic(),
-        Trial{"FirstOfTwo", {2, 4, 2, 64, 128, 256}},
-        Trial{"LastOfThreeRagged", {2, 2, 2, 32, 26, 78}}.In(pb::F16).AsMember(2),
-        Trial{"SecondOfFourDeterministic", {2, 4, 1, 64, 256, 1024}}.Deterministic().AsMember(1),
-        Trial{"ApartAndScaled", {2, 4, 4, 64, 200, 200}}.Apart().Scaled(0.3),
-        Trial{"ApartSecondOfTwo", {2, 4, 2, 64, 128, 256}}.Apart().Values(32).AsMember(1),
-        Trial{"InRaggedDocuments", {3, 6, 2, 24, 40, 40}}.InDocuments(5),
+        Trial{"InRaggedDocuments", {3, 6, 2, 24, 37, 37}}.InDocuments(5),
         // A query's first tiles of keys are all of other documents.
         Trial{"InDocuments", {2, 4, 1, 64, 512, 512}}.In(pb::F16).InDocuments(60),
-        Trial{"InDocumentsDeterministic", {2, 4, 4, 128, 512, 512}}.InDocuments(60).Deterministic(),
-        // Hopper's backward kernel takes 128 keys at a time, and has to mask the half that is missing.
-        Trial{"InDocumentsWithHalfATile", {2, 4, 2, 64, 192, 192}}.InDocuments(30)),
+        Trial{"InOneDocument", {1, 4, 4, 128, 700, 700}}.InDocuments(1 << 30),
+        Trial{"InDocumentsOfTwoTokens", {2, 4, 2, 64, 192, 192}}.InDocuments(2),
+        Trial{"OfMoreHeadsThanRunTogether", {2, 18, 18, 32, 300, 300}}.InDocuments(100),
+        // So many blocks that each takes all of a key head's query heads.
+        Trial{"WithoutSplits", {64, 24, 8, 16, 40, 40}}.InDocuments(20),
+        Trial{"WithUnlikeHeads", {2, 4, 2, 40, 200, 200}}.Values(136).Apart().InDocuments(90),
+        // No query of this rank sees some of the keys.
+        Trial{"SecondOfFour", {2, 4, 2, 128, 512, 2048}}.InDocuments(150).AsMember(1),
+        Trial{"LastOfThreeRagged", {2, 2, 2, 32, 150, 450}}.InDocuments(200).Within(70).AsMember(2),
+        Trial{"OneQueryInAPiece", {2, 2, 2, 64, 2, 4}},
+        Trial{"UnalignedStatsOfAPiece", {1, 1, 1, 64, 18, 36}}.AsMember(1),
+        Trial{"DroppingOnAContextRank", {2, 4, 2, 64, 202, 404}}.Dropping().AsMember(1),
+        Trial{"WithSinks", {2, 4, 2, 64, 256, 512}}.InDocuments(90).WithSinks()),
     TrialName);
 
 INSTANTIATE_TEST_SUITE_P(
@@ -114,6 +140,15 @@ INSTANTIATE_TEST_SUITE_P(
         Trial{"LastOfThreeRagged", {2, 2, 2, 32, 26, 78}}.Within(7).AsMember(2),
         Trial{"SecondOfFourDeterministic", {2, 4, 1, 64, 512, 2048}}.Within(300).AsMember(1).Deterministic()),
     TrialName);
+
+using SharedKey = GpuTest;
+
+TEST_F(SharedKey, TakesAnySize) {
+  for (const pb::DType type : {pb::F32, pb::BF16}) {
+    EXPECT_EQ(FaultsOf(type, [](Case& c) { AddSharedKeys(c, 128, 64); }), "");
+    EXPECT_EQ(FaultsOf(type, [](Case& c) { AddSharedKeys(c, 13, 6); }), "");
+  }
+}
 
 using WindowDropout = GpuTest;
 
@@ -151,18 +186,16 @@ class AttentionSupport : public Attention {};
 
 TEST_P(AttentionSupport, IsAsPlanned) {
   const Case c = GetParam().Build();
-  const bool falls_back = !BoundCase(*gpu_, c).Fallbacks().front().empty();
+  EXPECT_THAT(BoundCase(*gpu_, c).Fallbacks(), Each(""));
   // cuDNN draws its own dropout mask, so with one it is enough that both directions bind and run.
-  if (falls_back) {
-    EXPECT_EQ(Faults(*gpu_, c, {.fallback = true}), "");
-  } else if (GetParam().size.dropout == 0) {
+  if (GetParam().size.dropout == 0 || !TakesCudnn(c)) {
     EXPECT_EQ(AttentionFaults(*gpu_, c), "");
   }
 }
 
 std::vector<Trial> Combinations() {
   std::vector<Trial> trials = {
-      Trial{"OneQueryInAPiece", {2, 2, 2, 64, 2, 4}}, Trial{"TwoQueriesInAPiece", {2, 2, 2, 64, 4, 8}},
+      Trial{"TwoQueriesInAPiece", {2, 2, 2, 64, 4, 8}},
       Trial{"WideHeadsOfAContextRank", {1, 4, 2, 256, 256, 512}}.Within(100).AsMember(1),
       Trial{"WideHeadsOfAContextRankDeterministic", {1, 4, 2, 256, 256, 512}}.Deterministic()};
   for (const auto& [qk_size, v_size] : {std::pair{80, 80}, {192, 128}, {256, 256}}) {
@@ -188,13 +221,11 @@ INSTANTIATE_TEST_SUITE_P(Combinations, AttentionSupport, testing::ValuesIn(Combi
 
 using AttentionFallback = GpuTest;
 
-TEST_F(AttentionFallback, ServesWhatCudnnCannot) {
+TEST_F(AttentionFallback, ServesWhatTheFastKernelsCannot) {
   // Each name is a part of the reason.
   for (const Trial& trial :
        {Trial{"fp32", {2, 4, 2, 16, 9, 9}}.In(pb::F32), Trial{"head", {2, 5, 5, 10, 9, 9}},
-        Trial{"head", {2, 2, 2, 16, 9, 9}}.Values(12), Trial{"head", {1, 2, 2, 264, 9, 9}},
-        Trial{"dropout", {2, 4, 2, 16, 8, 16}}, Trial{"documents", {2, 4, 2, 16, 37, 37}}.InDocuments(5),
-        Trial{"cuDNN", {1, 2, 2, 16, 1, 1}}}) {
+        Trial{"head", {2, 2, 2, 16, 9, 9}}.Values(12), Trial{"head", {1, 2, 2, 264, 9, 9}}}) {
     const Case c = trial.Dropping().Build();
     EXPECT_THAT(BoundCase(*gpu_, c).Fallbacks(), Each(HasSubstr(trial.name)));
     EXPECT_EQ(Faults(*gpu_, c, {.fallback = true}), "") << trial.name;
@@ -321,10 +352,22 @@ class AttentionWorkspace : public Attention {
 
 TEST_P(AttentionWorkspace, IsCoveredWithoutGrossExcess) {
   const AttentionCase& size = GetParam().size;
-  EXPECT_LT(Asked(false, false), PlannedWorkspaceBytes(size, false, false));
+  const auto planned = [&size](bool backward, bool deterministic) {
+    pb::Plan plan;
+    plan.mutable_target()->set_architecture(gpu::CurrentArchitecture());
+    plan.mutable_training()->set_deterministic(deterministic);
+    pb::AttentionShape shape;
+    shape.set_batch(size.batch);
+    shape.set_heads(size.heads);
+    shape.set_kv_heads(size.kv_heads);
+    shape.set_qk_size(size.qk_size);
+    shape.set_v_size(size.v_size);
+    return AttentionWorkspaceBytes(plan, {shape, size.queries, size.keys}, backward);
+  };
+  EXPECT_LT(Asked(false, false), planned(false, false));
   for (const bool deterministic : {false, true}) {
     const int64_t asked = Asked(true, deterministic);
-    const int64_t budget = PlannedWorkspaceBytes(size, true, deterministic);
+    const int64_t budget = planned(true, deterministic);
     EXPECT_LT(asked, budget) << "deterministic " << deterministic;
     EXPECT_LT(budget, 2 * asked + 2 * kMiB) << "deterministic " << deterministic;
   }
