@@ -3,9 +3,17 @@
 #include <array>
 
 #include "compiler/ops/ops.h"
+#include "schema/delta_workspace.h"
 
 namespace mplan {
 namespace {
+
+// In fp32 the reference kernel runs, which needs none.
+TensorId NewWorkspace(Builder& b, const pb::DeltaNet& op, bool backward) {
+  const Type x = b.TypeOf(op.x());
+  return x.dtype == pb::F32 ? kNoTensor
+                            : b.Workspace(LayOutDeltaNetWorkspace(op.shape(), x.rows, backward).bytes);
+}
 
 void KeepShare(pb::DeltaNetShape& shape, int64_t members) {
   shape.set_key_heads(shape.key_heads() / members);
@@ -53,6 +61,7 @@ void Differentiate(const pb::DeltaNet& op, Gradients& gradients) {
   backward.set_d_filters(gradients.OfWeight(op.filters(), emitted));
   backward.set_d_a_log(gradients.OfWeight(op.a_log(), emitted));
   backward.set_d_dt_bias(gradients.OfWeight(op.dt_bias(), emitted));
+  backward.set_workspace(NewWorkspace(gradients.builder(), op, /*backward=*/true));
   *backward.mutable_shape() = op.shape();
   gradients.Give(op.x(), d_x);
   gradients.Give(op.gates(), d_gates);
@@ -65,6 +74,7 @@ void Build(Builder& b, pb::DeltaNet& op) {
   out.cols = int64_t{op.shape().value_heads()} * op.shape().value_size();
   if (!out.sharding.parts.empty()) out.sharding.parts = {out.sharding.parts.back()};
   op.set_out(b.New(out));
+  op.set_workspace(NewWorkspace(b, op, /*backward=*/false));
   *b.Emit().mutable_delta_net() = op;
 }
 

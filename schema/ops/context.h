@@ -95,11 +95,6 @@ std::string Unless(bool holds, fmt::format_string<Args...> reason, Args&&... arg
   return holds ? std::string() : fmt::format(reason, std::forward<Args>(args)...);
 }
 
-// Likewise, for a feature that only the reference kernel has.
-inline std::string LacksKernel(bool uses, std::string_view feature) {
-  return Unless(!uses, "there is no fast kernel for {}", feature);
-}
-
 std::string FirstReason(std::initializer_list<std::string> reasons);
 
 struct FlavourWord {

@@ -1,5 +1,6 @@
 // Gated DeltaNet, a linear attention whose state follows the delta rule.
 
+#include <algorithm>
 #include <type_traits>
 
 #include "schema/kernel_limits.h"
@@ -49,7 +50,27 @@ OpWork DeltaNetWork(const Op& op, const Context& c) {
   return {.flops = (kIsBackward<Op> ? 4 : 2) * c[op.x()].rows * products, .bytes = c.OperandBytes()};
 }
 
-constexpr auto kReason = [](const auto&, const Context&) { return LacksKernel(true, "Gated DeltaNet"); };
+template <typename Op>
+std::string DeltaNetReason(const Op& op, const Context& c) {
+  const uint32_t key_size = op.shape().key_size();
+  const uint32_t value_size = op.shape().value_size();
+  bool aligned = c.AreAligned({op.x()});
+  if constexpr (kIsBackward<Op>) {
+    aligned = aligned && c.AreAligned({op.d_out(), op.d_x()});
+  } else {
+    aligned = aligned && c.AreAligned({op.out()});
+  }
+  return FirstReason(
+      {Unless(c[op.x()].dtype != pb::F32, "tensor cores have no fp32 Gated DeltaNet"),
+       Unless(key_size % 8 == 0 && value_size % 8 == 0 &&
+                  std::max(key_size, value_size) <= gpu::kMaxDeltaNetHead,
+              "Gated DeltaNet's head sizes must be multiples of 8 up to {}, not {} and {}",
+              gpu::kMaxDeltaNetHead, key_size, value_size),
+       Unless(c[op.filters()].cols <= gpu::kMaxDeltaNetTaps,
+              "Gated DeltaNet's convolution takes at most {} tokens, not {}", gpu::kMaxDeltaNetTaps,
+              c[op.filters()].cols),
+       Unless(aligned, "Gated DeltaNet needs operands aligned to {} bytes", gpu::kOperandAlignment)});
+}
 
 // The reference kernel holds each stage of its inputs, with a query and a key for every value head.
 template <typename Op>
@@ -74,7 +95,7 @@ constinit const Definition<pb::DeltaNet> kDeltaNetOp = {
     .profile_name = "delta_net",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {kReason, ReferenceBytes<pb::DeltaNet>},
+    .support = {DeltaNetReason<pb::DeltaNet>, ReferenceBytes<pb::DeltaNet>},
 };
 
 constinit const Definition<pb::DeltaNetBackward> kDeltaNetBackwardOp = {
@@ -85,7 +106,7 @@ constinit const Definition<pb::DeltaNetBackward> kDeltaNetBackwardOp = {
     .profile_name = "delta_net_backward",
     .sizes = kByFirstOperand,
     .flavour = kPlain,
-    .support = {kReason, ReferenceBytes<pb::DeltaNetBackward>},
+    .support = {DeltaNetReason<pb::DeltaNetBackward>, ReferenceBytes<pb::DeltaNetBackward>},
 };
 
 }  // namespace mplan::definitions

@@ -43,9 +43,6 @@ class NoKernel : public Error {
   using Error::Error;
 };
 
-// What Bind throws for a kind of op that always has a FallbackReason.
-inline NoKernel OnlyReference() { return NoKernel("it has only its reference kernel"); }
-
 // Launches each in turn.
 template <typename... Args>
 Kernel Launcher(const Args&... args) {

@@ -25,13 +25,25 @@ bool HasHopperWorkspace(const Case& c, const pb::Op& op) {
   });
 }
 
+// Whether it takes our own kernels, which are built for each kind of tensor core.
+bool IsTiled(const pb::Op& op) {
+  return op.has_delta_net() || op.has_delta_net_backward() ||
+         op.attention().document_positions() != kNoTensor ||
+         op.attention_backward().document_positions() != kNoTensor;
+}
+
 std::vector<Variant> Variants() {
   const std::vector<pb::Op::KindCase> swiglu = {pb::Op::kSwigluGemm, pb::Op::kSwigluGemmBackward};
   const std::vector<pb::Op::KindCase> grouped = {pb::Op::kGroupedGemm, pb::Op::kGroupedWeightGradient};
-  return {{"Hopper's", swiglu, [](const Case& c, const pb::Op&) { return c.bind != nullptr; }},
-          {"the fastest", swiglu, [](const Case& c, const pb::Op&) { return c.bind == nullptr; }},
-          {"Hopper's", grouped, HasHopperWorkspace},
-          {"Ampere's", grouped, [](const Case& c, const pb::Op& op) { return !HasHopperWorkspace(c, op); }}};
+  const std::vector<pb::Op::KindCase> tiled = {pb::Op::kAttention, pb::Op::kAttentionBackward,
+                                               pb::Op::kDeltaNet, pb::Op::kDeltaNetBackward};
+  return {
+      {"Hopper's", tiled, [](const Case& c, const pb::Op& op) { return IsTiled(op) && c.bind == nullptr; }},
+      {"Ampere's", tiled, [](const Case& c, const pb::Op& op) { return IsTiled(op) && c.bind != nullptr; }},
+      {"Hopper's", swiglu, [](const Case& c, const pb::Op&) { return c.bind != nullptr; }},
+      {"the fastest", swiglu, [](const Case& c, const pb::Op&) { return c.bind == nullptr; }},
+      {"Hopper's", grouped, HasHopperWorkspace},
+      {"Ampere's", grouped, [](const Case& c, const pb::Op& op) { return !HasHopperWorkspace(c, op); }}};
 }
 
 std::string Label(const pb::Op& op, const OperandField& field) {

@@ -17,7 +17,8 @@ TEST(KernelCoverage, NamesWhatIsLeftOut) {
   });
   const std::vector<std::string> missing = Uncovered(checks);
   for (const char* label : {"top_k", "quantize", "gemm.a_scale", "rope.transposed",
-                            "Hopper's swiglu_gemm in bf16", "Hopper's grouped_weight_gradient in fp16"})
+                            "Hopper's swiglu_gemm in bf16", "Hopper's grouped_weight_gradient in fp16",
+                            "Hopper's attention in bf16", "Hopper's delta_net_backward in fp16"})
     EXPECT_THAT(missing, Contains(label));
 }
 
