@@ -51,9 +51,6 @@ LAYOUTS = {
         2,
         {"parallel.tensor": 2, "parallel.expert": 2, "parallel.expert_tensor": 1},
     ),
-}
-# Some ops of these fall back on a GPU.
-NEWER_LAYOUTS = {
     "mla-prediction": (
         {
             "model.head_size": 32,
@@ -90,7 +87,6 @@ NEWER_LAYOUTS = {
     ),
     "norms-on-both-sides": ({"model.norm_placement": "both"}, 2, {"parallel.tensor": 2}),
 }
-LAYOUTS |= NEWER_LAYOUTS
 
 
 def train_in(folder, settings, device):
@@ -112,7 +108,7 @@ def test_gradients_are_those_of_bf16_with_unbiased_noise(tmp_path, device, case)
     ours = train_in(tmp_path / "fp8", FP8 | model | keys | {"cluster.gpus_per_node": gpus}, device)
     exact = train_in(tmp_path / "bf16", FP8 | model | {"train.precision": "bf16"}, device)
     assert "in fp8" in ours.output
-    assert case in NEWER_LAYOUTS or "fallback" not in ours.output
+    assert "fallback" not in ours.output
     np.testing.assert_allclose(ours.column("loss"), exact.column("loss"), rtol=1e-3)
     assert ours.evaluations[-1]["eval_loss"] == pytest.approx(exact.evaluations[-1]["eval_loss"], rel=1e-3)
     for step in (1, 2):

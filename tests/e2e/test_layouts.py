@@ -133,7 +133,6 @@ FEATURES |= {
     "windows-shared-expert": ("windows-shared", 4, {"context": 2, "expert": 2, "pipeline": 2}),
 }
 
-# Some ops of these fall back on a GPU.
 SIGMOID = {
     "model.moe.experts": 8,
     "model.moe.top_k": 3,
@@ -372,6 +371,30 @@ ON_GPU = {
 }
 # The ranks of a node reach each other's memory, and the nodes have sockets between them.
 ACROSS_NODES = {"distributed-optimizer": 4, "zero-bubble": 2, "experts": 2, "tensor-context-pipeline": 2}
+# The fast kernels take heads in multiples of 8.
+FAST_SIZES = {
+    "model.mla.rope_size": 8,
+    "model.mla.value_size": 16,
+    "model.delta_net.key_size": 24,
+    "model.delta_net.value_size": 16,
+}
+
+
+def on_gpu(model):
+    return COMMON | {key: FAST_SIZES.get(key, value) for key, value in MODELS[model].items()} | ON_GPU
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", [*NEWER_MODELS, "packed-windows", "packed-hybrid"])
+def test_the_fast_kernels_give_the_cpus_answer(tmp_path, one_rank, model):
+    settings = on_gpu(model)
+    if "model.moe.experts" in settings:
+        # With every expert chosen, no rounding can change a choice.
+        settings["model.moe.top_k"] = settings["model.moe.experts"]
+        settings |= dict.fromkeys(("model.moe.groups", "model.moe.top_groups"))
+    ours = train(tmp_path, settings, device="cuda", dump=True)
+    assert "fallback" not in ours.output
+    assert_same_answer(ours, one_rank(settings, "cpu"), BF16_TOLERANCE)
 
 
 @pytest.mark.gpu
@@ -379,13 +402,11 @@ ACROSS_NODES = {"distributed-optimizer": 4, "zero-bubble": 2, "experts": 2, "ten
 def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, nodes):
     model, gpus, keys = FEATURES[case]
     gpus, keys = gpus // nodes, keys | {"cluster.nodes": nodes}
-    settings = COMMON | MODELS[model] | ON_GPU
+    settings = on_gpu(model)
     # Rounding decides near ties between experts. So both sides cut the batch alike, and where
     # ranks split a sum or a sequence, which rounds differently, they compute in fp32.
     settings["train.micro_batch"] = keys.get("train.micro_batch", settings["train.micro_batch"])
     exact = "model.moe.experts" in settings and ("tensor" in keys or "context" in keys)
-    # Their fallbacks compute in fp32 anyway.
-    exact |= model in NEWER_MODELS or model.startswith("packed")
     if exact:
         settings["train.precision"] = "fp32"
     ours = train(tmp_path, settings | layout(gpus, keys), "--local", "--share-gpu", device="cuda", dump=True)

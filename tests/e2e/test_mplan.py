@@ -479,3 +479,29 @@ def test_the_experts_fallback_is_in_the_reserve():
         explain("mixtral-8x7b", f"--set=model.ffn_hidden={width}")["memory"] for width in (14336, 14340)
     )
     assert slow["reserve_bytes"] - fast["reserve_bytes"] > 2**30
+
+
+@pytest.mark.parametrize(("mean", "window"), [(100, None), (1170, None), (1170, 500), (10**6, None)])
+def test_flops_count_the_keys_that_documents_of_a_mean_length_see(mean, window):
+    length, layers, heads, size = 8192, 32, 32, 128
+    settings = {"data.documents.end_token": 1, "data.documents.reset_attention": True}
+    if window:
+        settings["model.window"] = window
+
+    def seen(chance):
+        """A key at some distance is seen if none of the tokens between ends a document."""
+        return sum((1 - distance / length) * (1 - chance) ** distance for distance in range(window or length))
+
+    whole = explain("llama3-8b", *sets(settings))
+    packed = explain("llama3-8b", *sets(settings | {"data.documents.mean_length": mean}))
+    saved = 12 * layers * heads * size * (seen(0) - seen(1 / mean))
+    assert whole["flops_per_token"] - packed["flops_per_token"] == pytest.approx(saved, rel=2e-3)
+    assert packed["step_seconds"] < whole["step_seconds"]
+    assert packed["memory"] == whole["memory"]
+
+
+@pytest.mark.parametrize("preset", ["deepseek-v3", "gpt-oss-20b", "olmo3-32b", "qwen3.5-35b-a3b"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_todays_models_have_no_fallback(preset, packed):
+    documents = {"data.documents.end_token": 1, "data.documents.reset_attention": True}
+    assert explain(preset, *sets(documents if packed else {}))["fallbacks"] == []
