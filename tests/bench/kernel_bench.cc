@@ -8,6 +8,7 @@
 
 #include "runtime/device/device.h"
 #include "runtime/kernels/attention/cases.h"
+#include "runtime/kernels/delta/cases.h"
 #include "runtime/kernels/elementwise/cases.h"
 #include "runtime/kernels/experts/cases.h"
 #include "runtime/kernels/fp8/cases.h"
@@ -299,6 +300,14 @@ void BenchExperts(int64_t batch, double copy_bandwidth) {
   BenchGroupedLinear("down", {groups, kFfn, kHidden}, router.pairs());
 }
 
+// A linear layer of Qwen3.5 35B-A3B at 8,192 tokens. delta_net.py reads these lines.
+void BenchDeltaNet() {
+  Case c = Make([](Case& made) { AddBothDeltaNets(made, {1, 8192, 16, 32, 128}); }, /*accumulate=*/true);
+  fmt::print("Gated DeltaNet backward {:.1f} us\n", Seconds(c) * 1e6);
+  c.program().mutable_blocks(0)->mutable_ops()->RemoveLast();
+  fmt::print("Gated DeltaNet forward {:.1f} us\n", Seconds(c) * 1e6);
+}
+
 // Runs one part, or all.
 void Bench(std::string_view only) {
   const auto wanted = [only](std::string_view part) { return only.empty() || only == part; };
@@ -306,13 +315,14 @@ void Bench(std::string_view only) {
   fmt::print("{}: a copy reads and writes {:.0f} GB/s\n", OpenGpu(0)->Name(), copy_bandwidth / 1e9);
   for (const Model& model : {Model{"llama2-7b", 1, 4096, 4096, 32, 32, 11008, 32000},
                              Model{"llama-1b", 2, 2048, 2048, 32, 4, 5632, 32000}}) {
-    if (only != "experts") fmt::print("{}, {} tokens\n", model.name, model.tokens());
+    if (wanted("memory") || wanted("arithmetic")) fmt::print("{}, {} tokens\n", model.name, model.tokens());
     if (wanted("memory")) BenchMemory(model, copy_bandwidth);
     if (wanted("arithmetic")) BenchArithmetic(model);
   }
   if (wanted("experts")) {
     for (const int64_t batch : {2, 32}) BenchExperts(batch, copy_bandwidth);
   }
+  if (wanted("delta")) BenchDeltaNet();
 }
 
 }  // namespace
@@ -320,8 +330,9 @@ void Bench(std::string_view only) {
 
 int main(int argc, char** argv) try {
   const std::string_view only = argc > 1 ? argv[1] : "";
-  if (argc > 2 || (argc == 2 && only != "memory" && only != "arithmetic" && only != "experts")) {
-    std::fputs("usage: kernel_bench [memory|arithmetic|experts]\n", stderr);
+  if (argc > 2 ||
+      (argc == 2 && only != "memory" && only != "arithmetic" && only != "experts" && only != "delta")) {
+    std::fputs("usage: kernel_bench [memory|arithmetic|experts|delta]\n", stderr);
     return mplan::kExitUsage;
   }
   mplan::Bench(only);

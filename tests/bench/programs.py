@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import struct
 import subprocess
 import sys
@@ -19,6 +20,8 @@ WARM_UP_STEPS = 2
 # On synthetic tokens, a router that learns soon leaves experts idle, which changes the time of a step.
 FROZEN_ROUTER = "optimizer.lr=1e-8"
 DOCUMENT_TOKENS = 1000
+# The lengths of packed documents, repeated to fill a sequence.
+DOCUMENTS = (500, 1540, 250, 3080, 770, 130, 1922)
 
 # A child's peak memory starts from its parent's, so a small process starts the one that is measured.
 MEASURE = """
@@ -51,13 +54,27 @@ def read_metrics(path: Path) -> list[Record]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def write_index(prefix: Path, sequences: int, tokens: int) -> None:
+    """For 16-bit tokens, in sequences of one length."""
+    with prefix.with_suffix(".idx").open("wb") as index:
+        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, sequences, sequences + 1))
+        (array("i", [tokens]) * sequences).tofile(index)
+        array("q", range(0, 2 * tokens * sequences, 2 * tokens)).tofile(index)
+        # Nothing reads the documents' bounds.
+        index.truncate(index.tell() + 8 * (sequences + 1))
+
+
 def write_sparse_dataset(prefix: Path, documents: int) -> None:
     """The tokens are a hole in their file."""
-    with prefix.with_suffix(".idx").open("wb") as index:
-        index.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, documents, documents + 1))
-        (array("i", [DOCUMENT_TOKENS]) * documents).tofile(index)
-        array("q", range(0, 2 * DOCUMENT_TOKENS * documents, 2 * DOCUMENT_TOKENS)).tofile(index)
-        # Nothing reads the documents' bounds.
-        index.truncate(index.tell() + 8 * (documents + 1))
+    write_index(prefix, documents, DOCUMENT_TOKENS)
     with prefix.with_suffix(".bin").open("wb") as tokens:
         tokens.truncate(2 * DOCUMENT_TOKENS * documents)
+
+
+def write_packed_dataset(prefix: Path) -> None:
+    """Random tokens in rounds of DOCUMENTS, each ended by the token 0. A sample holds whole rounds."""
+    rounds, vocab, draw = 256, 16000, random.Random(0)
+    write_index(prefix, rounds, sum(DOCUMENTS))
+    with prefix.with_suffix(".bin").open("wb") as tokens:
+        for length in DOCUMENTS * rounds:
+            array("H", [*draw.choices(range(1, vocab), k=length - 1), 0]).tofile(tokens)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Trains each workload with mrun and with tuned PyTorch, in turn on one GPU, and prints the ratio."""
+"""Trains each workload with mrun and with its peers, in turn on one GPU, and prints the ratios."""
 
 import argparse
 import json
@@ -11,7 +11,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from programs import BIN, HERE, WARM_UP_STEPS, WORKLOADS, Record, output_of, read_metrics
+from programs import (
+    BIN,
+    HERE,
+    WARM_UP_STEPS,
+    WORKLOADS,
+    Record,
+    output_of,
+    read_metrics,
+    write_packed_dataset,
+)
 
 GIB = 2**30
 
@@ -34,16 +43,23 @@ def run_ours(workload: str, steps: int, micro_batch: int | None, overrides: list
         settings += ["--set", f"train.micro_batch={micro_batch}"]
     with tempfile.TemporaryDirectory() as folder:
         plan, metrics = Path(folder, "plan.pb"), Path(folder, "metrics.jsonl")
+        if workload.endswith("-packed"):
+            write_packed_dataset(Path(folder, "packed"))
+            settings += [f'--set=data.paths=["{folder}/packed"]', f"--set=data.cache_dir={folder}"]
         output_of(BIN / "mplan", "compile", WORKLOADS[workload], *settings, "-o", plan)
-        memory = json.loads(output_of(BIN / "mplan", "explain", plan, "--json"))["memory"]
+        explained = json.loads(output_of(BIN / "mplan", "explain", plan, "--json"))
         first_step_seconds = train(plan, metrics)
         records = read_metrics(metrics)
+    memory = explained["memory"]
     in_use = [record["device_bytes"] for record in records]
     return {
         "tokens_per_s": round(
             statistics.median(record["tokens_per_s"] for record in records[WARM_UP_STEPS:])
         ),
         "mfu": round(statistics.median(record.get("mfu", 0) for record in records[WARM_UP_STEPS:]), 3),
+        "predicted_tokens_per_s": round(explained["tokens_per_s"]),
+        "fallbacks": explained["fallbacks"],
+        "losses": [round(records[at]["loss"], 3) for at in (0, -1)],
         "first_step_seconds": round(first_step_seconds, 1),
         "arena_gib": round(memory["arena_bytes"] / GIB, 2),
         "reserve_gib": round(memory["reserve_bytes"] / GIB, 2),
@@ -54,11 +70,11 @@ def run_ours(workload: str, steps: int, micro_batch: int | None, overrides: list
 
 def run_baseline(workload: str, mode: str, steps: int, micro_batch: int | None) -> Record:
     cut = ["--micro-batch", micro_batch] if micro_batch else []
-    output = output_of(
-        sys.executable, HERE / "torch_baseline.py", workload, "--mode", mode, "--steps", steps, *cut
-    )
-    record: Record = json.loads(output)
-    return record
+    script = ["torch_baseline.py", "--mode", mode, "--steps", str(steps)]
+    if mode == "megatron":
+        script = ["megatron_baseline.py"]
+    output = output_of(sys.executable, HERE / script[0], workload, *script[1:], *cut)
+    return {**json.loads(output.splitlines()[-1]), "mode": mode}
 
 
 def attempt(run: Callable[..., Record], *arguments: object) -> list[Record]:
@@ -82,8 +98,10 @@ def compare(workload: str, args: argparse.Namespace) -> bool:
         if ours and theirs:
             ours.extend(attempt(run_ours, workload, *size, variant))
         if len(ours) == 2 and len(theirs) == len(args.modes):
-            slowest, fastest = min(r["tokens_per_s"] for r in ours), max(r["tokens_per_s"] for r in theirs)
-            result["ratio"] = round(slowest / fastest, 3)
+            slowest = min(record["tokens_per_s"] for record in ours)
+            result["ratios"] = {
+                record["mode"]: round(slowest / record["tokens_per_s"], 3) for record in theirs
+            }
         print(json.dumps(result), flush=True)
     return len(theirs) == len(args.modes) and all(len(ours) == (2 if theirs else 1) for ours in runs)
 
@@ -92,7 +110,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument(
-        "--modes", nargs="*", default=["compile", "graph"], help="the baseline's; its best counts"
+        "--modes",
+        nargs="*",
+        choices=["eager", "compile", "graph", "megatron"],
+        default=["compile", "graph"],
+        help="the peers: PyTorch in one of its modes, or Megatron; with none, mrun runs alone",
     )
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument(
