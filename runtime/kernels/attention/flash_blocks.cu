@@ -45,6 +45,9 @@ __global__ void SeenKernel(FlashArgs args, bool of_keys) {
               : keys_of(row);
 }
 
+// Only the order of the last blocks matters much, so very many are sorted in runs.
+constexpr int kSortedTogether = 1024;
+
 // A warp finds its block's place in the order by counting those that come before it.
 __global__ void SpansKernel(FlashSide side, int blocks, int block_rows) {
   AwaitEarlierKernels();
@@ -61,13 +64,15 @@ __global__ void SpansKernel(FlashSide side, int blocks, int block_rows) {
   };
   const auto work_of = [](const Span& span) { return span.by_any.end - span.by_any.first; };
   const Span span = span_of(own);
+  const int end = blocks - (blocks - 1 - own) / kSortedTogether * kSortedTogether;
+  const int first = max(end - kSortedTogether, 0);
   int before = 0;
-  for (int block = Lane(); block < blocks; block += kWarp) {
+  for (int block = first + Lane(); block < end; block += kWarp) {
     const int more = work_of(span_of(block)) - work_of(span);
     before += more > 0 || (more == 0 && block < own) ? 1 : 0;
   }
   before = WarpSum(before);
-  if (Lane() == 0) side.spans[before] = span;
+  if (Lane() == 0) side.spans[first + before] = span;
 }
 
 template <typename T>
