@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <cstdio>
 #include <functional>
+#include <set>
 #include <string_view>
 
 #include "runtime/device/device.h"
 #include "runtime/kernels/attention/cases.h"
+#include "runtime/kernels/cuda/binder.h"
 #include "runtime/kernels/delta/cases.h"
 #include "runtime/kernels/elementwise/cases.h"
 #include "runtime/kernels/experts/cases.h"
@@ -300,12 +302,47 @@ void BenchExperts(int64_t batch, double copy_bandwidth) {
   BenchGroupedLinear("down", {groups, kFfn, kHidden}, router.pairs());
 }
 
+// Of the forward and the backward op, in microseconds.
+std::pair<double, double> BothPasses(const Build& build) {
+  Case c = Make(build, /*accumulate=*/true);
+  const double backward = Seconds(c);
+  c.program().mutable_blocks(0)->mutable_ops()->RemoveLast();
+  return {Seconds(c) * 1e6, backward * 1e6};
+}
+
+// Flash attention gets documents that never end, so both kernels do the same work.
+void BenchAttentionKernels() {
+  const auto windowed = [](AttentionCase size, int64_t window) {
+    size.window = window;
+    return size;
+  };
+  for (AttentionCase size : {AttentionCase{1, 32, 32, 128, 4096, 4096},
+                             {1, 32, 8, 128, 8192, 8192},
+                             {1, 8, 1, 128, 8192, 8192},
+                             {1, 8, 2, 128, 32768, 32768},
+                             {2, 32, 4, 64, 2048, 2048},
+                             {1, 32, 32, 192, 4096, 4096, 128},
+                             {1, 16, 2, 256, 8192, 8192},
+                             windowed({1, 64, 8, 64, 4096, 4096}, 128)}) {
+    const auto build = [&size](Case& c) {
+      c.plan.mutable_target()->set_architecture(gpu::CurrentArchitecture());
+      AddBothAttentions(c, size);
+    };
+    const auto [forward, backward] = BothPasses(build);
+    size.document_length = uint64_t{1} << 40;
+    const auto [our_forward, our_backward] = BothPasses(build);
+    fmt::print(
+        "{} x {} tokens, {}/{} heads of {}/{}, window {}: plain {:.0f} + {:.0f} us, flash {:.0f} + {:.0f} "
+        "us\n",
+        size.batch, size.queries, size.heads, size.kv_heads, size.qk_size, size.v_size, size.window, forward,
+        backward, our_forward, our_backward);
+  }
+}
+
 // A linear layer of Qwen3.5 35B-A3B at 8,192 tokens. delta_net.py reads these lines.
 void BenchDeltaNet() {
-  Case c = Make([](Case& made) { AddBothDeltaNets(made, {1, 8192, 16, 32, 128}); }, /*accumulate=*/true);
-  fmt::print("Gated DeltaNet backward {:.1f} us\n", Seconds(c) * 1e6);
-  c.program().mutable_blocks(0)->mutable_ops()->RemoveLast();
-  fmt::print("Gated DeltaNet forward {:.1f} us\n", Seconds(c) * 1e6);
+  const auto [forward, backward] = BothPasses([](Case& c) { AddBothDeltaNets(c, {1, 8192, 16, 32, 128}); });
+  fmt::print("Gated DeltaNet forward {:.1f} us\nGated DeltaNet backward {:.1f} us\n", forward, backward);
 }
 
 // Runs one part, or all.
@@ -322,6 +359,7 @@ void Bench(std::string_view only) {
   if (wanted("experts")) {
     for (const int64_t batch : {2, 32}) BenchExperts(batch, copy_bandwidth);
   }
+  if (wanted("attention")) BenchAttentionKernels();
   if (wanted("delta")) BenchDeltaNet();
 }
 
@@ -330,9 +368,9 @@ void Bench(std::string_view only) {
 
 int main(int argc, char** argv) try {
   const std::string_view only = argc > 1 ? argv[1] : "";
-  if (argc > 2 ||
-      (argc == 2 && only != "memory" && only != "arithmetic" && only != "experts" && only != "delta")) {
-    std::fputs("usage: kernel_bench [memory|arithmetic|experts|delta]\n", stderr);
+  const std::set<std::string_view> parts = {"", "memory", "arithmetic", "experts", "attention", "delta"};
+  if (argc > 2 || !parts.contains(only)) {
+    std::fputs("usage: kernel_bench [memory|arithmetic|experts|attention|delta]\n", stderr);
     return mplan::kExitUsage;
   }
   mplan::Bench(only);
