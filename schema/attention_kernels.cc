@@ -14,8 +14,7 @@ bool CudnnTakesHeads(pb::Target::Architecture architecture, const pb::AttentionS
   return std::max(shape.qk_size(), shape.v_size()) <= (architecture == pb::Target::HOPPER ? 256U : 128U);
 }
 
-// Deterministic mode keeps every score's gradient, so its size grows with the square of the length.
-int64_t CudnnBackwardBytes(const AttentionProblem& problem, bool deterministic) {
+int64_t CudnnBackwardBytes(const AttentionProblem& problem) {
   constexpr int64_t kTile = 128;
   const int64_t batch = problem.shape.batch();
   const int64_t heads = problem.shape.heads();
@@ -24,7 +23,7 @@ int64_t CudnnBackwardBytes(const AttentionProblem& problem, bool deterministic) 
   // Under context parallelism, the two pieces of the queries take turns.
   const bool in_pieces = problem.keys > problem.queries;
   const int64_t rows = batch * heads * RoundUp(in_pieces ? problem.queries / 2 : problem.queries, kTile);
-  const int64_t row_bytes = 4 + (deterministic ? RoundUp(problem.keys, kTile) * 2 : head_size * 4);
+  const int64_t row_bytes = 4 + head_size * 4;
   // The 16-bit gradients of one head's keys and values.
   const int64_t head_bytes = batch * problem.keys * head_size * 4;
   const int64_t for_each_query_head = kv_heads < heads ? heads * head_bytes : 0;
@@ -44,18 +43,16 @@ int64_t Splits(const AttentionProblem& problem) {
 
 }  // namespace
 
-// cuDNN could keep to documents only with a mask of the length squared. Under context parallelism its causal
-// mask is aligned to the bottom right, which it does not combine with dropout.
+// To keep to documents or to repeat bit for bit, cuDNN would need memory of the length squared. Under context
+// parallelism its causal mask is aligned to the bottom right, which it does not combine with dropout.
 bool TakesCudnn(const pb::Plan& plan, const AttentionProblem& problem) {
   const pb::AttentionShape& shape = problem.shape;
-  const pb::Target::Architecture architecture = plan.target().architecture();
-  const bool in_pieces = problem.keys > problem.queries;
-  const int64_t at_a_time = in_pieces ? problem.queries / 2 : problem.queries;
-  if (problem.within_documents || at_a_time == 1 || !CudnnTakesHeads(architecture, shape)) return false;
-  const int64_t piece_stats_bytes = at_a_time * shape.batch() * shape.heads() * 4;
-  if (in_pieces && piece_stats_bytes % gpu::kOperandAlignment != 0) return false;
-  if (shape.dropout().probability() == 0) return true;
-  return !in_pieces && (architecture != pb::Target::BLACKWELL || !plan.training().deterministic());
+  if (problem.within_documents || plan.training().deterministic()) return false;
+  if (!CudnnTakesHeads(plan.target().architecture(), shape)) return false;
+  if (problem.keys == problem.queries) return problem.queries > 1;
+  const int64_t piece = problem.queries / 2;
+  const int64_t piece_stats_bytes = piece * shape.batch() * shape.heads() * 4;
+  return piece > 1 && piece_stats_bytes % gpu::kOperandAlignment == 0 && shape.dropout().probability() == 0;
 }
 
 FlashWorkspace LayOutFlashWorkspace(const AttentionProblem& problem, bool backward) {
@@ -85,8 +82,7 @@ FlashWorkspace LayOutFlashWorkspace(const AttentionProblem& problem, bool backwa
 int64_t AttentionWorkspaceBytes(const pb::Plan& plan, const AttentionProblem& problem, bool backward) {
   if (!TakesCudnn(plan, problem))
     return std::max(kLeastAttentionWorkspaceBytes, LayOutFlashWorkspace(problem, backward).bytes);
-  return kLeastAttentionWorkspaceBytes +
-         (backward ? CudnnBackwardBytes(problem, plan.training().deterministic()) : 0);
+  return kLeastAttentionWorkspaceBytes + (backward ? CudnnBackwardBytes(problem) : 0);
 }
 
 }  // namespace mplan

@@ -68,14 +68,16 @@ TEST(KernelSupport, FlashAttentionTakesTheHeadsThatCudnnLacksOnAGpu) {
   }
 }
 
-TEST(KernelSupport, AttentionWithinDocumentsHoldsNothingOfTheLengthSquared) {
-  pb::Plan plan = TinyPlan("train.deterministic=true");
-  const pb::AttentionShape& shape = FirstOp(plan, "attention").attention().shape();
-  for (const bool backward : {false, true}) {
-    const auto bytes_at = [&](int64_t length) {
-      return AttentionWorkspaceBytes(plan, {shape, length, length, /*within_documents=*/true}, backward);
-    };
-    EXPECT_EQ(bytes_at(1 << 20), 4 * bytes_at(1 << 18));
+TEST(KernelSupport, NoAttentionHoldsAnythingOfTheLengthSquared) {
+  for (const char* overrides : {"", "train.deterministic=true"}) {
+    pb::Plan plan = TinyPlan(overrides);
+    const pb::AttentionShape& shape = FirstOp(plan, "attention").attention().shape();
+    for (const bool within_documents : {false, true}) {
+      const auto bytes_at = [&](int64_t length) {
+        return AttentionWorkspaceBytes(plan, {shape, length, length, within_documents}, /*backward=*/true);
+      };
+      EXPECT_LE(bytes_at(1 << 20), 4 * bytes_at(1 << 18)) << overrides;
+    }
   }
 }
 

@@ -163,7 +163,7 @@ std::string AttentionFaults(Device& gpu, const Case& c) {
   const bool in_pieces = c.tensor(forward.k()).rows() > c.tensor(forward.q()).rows();
   return Faults(gpu, c,
                 {.slack = 3,
-                 .repeats = c.plan.training().deterministic() || !TakesCudnn(c),
+                 .repeats = !TakesCudnn(c),
                  .private_output = in_pieces && TakesCudnn(c) ? forward.stats() : kNoTensor,
                  .rounded_sums = {c.ops()[1].attention_backward().d_sinks()}});
 }

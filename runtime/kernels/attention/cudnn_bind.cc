@@ -29,8 +29,7 @@ struct Piece {
 // How one op is cut into pieces: one, or under context parallelism two.
 class Layout {
  public:
-  Layout(const AttentionOperands& operands, const Rank& rank)
-      : shape_(operands.shape), operands_(operands), deterministic_(rank.plan().training().deterministic()) {
+  Layout(const AttentionOperands& operands, const Rank& rank) : shape_(operands.shape), operands_(operands) {
     const AttentionProblem problem = operands.Problem();
     if (problem.keys == problem.queries) {
       pieces_ = {{.queries = {0, problem.queries}, .keys = {0, problem.queries}}};
@@ -47,7 +46,6 @@ class Layout {
   SdpaProblem Problem(const Piece& piece) const {
     const auto [d_k, d_v] = KeyGradients(piece);
     return {.backward = operands_.backward(),
-            .deterministic = operands_.backward() && deterministic_,
             .type = ToType(operands_.q.dtype),
             .batch = shape_.batch(),
             .heads = shape_.heads(),
@@ -144,7 +142,6 @@ class Layout {
 
   const pb::AttentionShape& shape_;
   const AttentionOperands& operands_;
-  bool deterministic_;
   std::vector<Piece> pieces_;
 };
 

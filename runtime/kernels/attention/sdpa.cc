@@ -73,10 +73,10 @@ class Sdpa::Graph {
   }
 
   void AddBackward(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v) {
-    const auto [d_q, d_k, d_v] = graph.sdpa_backward(
-        q, k, v, graph.tensor(Queries(Tensor(), kOut, problem_.v_size, problem_.out)),
-        graph.tensor(Queries(Tensor(), kDOut, problem_.v_size, problem_.out)), graph.tensor(Stats(Tensor())),
-        Causal<fe::graph::SDPA_backward_attributes>().set_deterministic_algorithm(problem_.deterministic));
+    const auto [d_q, d_k, d_v] =
+        graph.sdpa_backward(q, k, v, graph.tensor(Queries(Tensor(), kOut, problem_.v_size, problem_.out)),
+                            graph.tensor(Queries(Tensor(), kDOut, problem_.v_size, problem_.out)),
+                            graph.tensor(Stats(Tensor())), Causal<fe::graph::SDPA_backward_attributes>());
     Queries(d_q->set_output(true), kDQ, problem_.qk_size, problem_.d_q);
     Keys(d_k->set_output(true), kDK, problem_.qk_size, problem_.d_k);
     Keys(d_v->set_output(true), kDV, problem_.v_size, problem_.d_v);

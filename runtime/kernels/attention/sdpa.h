@@ -23,7 +23,6 @@ struct TokenStrides {
 // The last query sees the last key.
 struct SdpaProblem {
   bool backward = false;
-  bool deterministic = false;
   Type type = Type::kBf16;
   int64_t batch = 0;
   int64_t heads = 0;

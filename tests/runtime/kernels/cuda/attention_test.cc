@@ -111,6 +111,7 @@ INSTANTIATE_TEST_SUITE_P(
         Trial{"OfMoreHeadsThanRunTogether", {2, 18, 18, 32, 300, 300}}.InDocuments(100),
         // So many blocks that each takes all of a key head's query heads.
         Trial{"WithoutSplits", {64, 24, 8, 16, 40, 40}}.InDocuments(20),
+        Trial{"OfMoreBlocksThanAreSortedTogether", {1100, 1, 1, 8, 3, 3}}.InDocuments(2),
         Trial{"WithUnlikeHeads", {2, 4, 2, 40, 200, 200}}.Values(136).Apart().InDocuments(90),
         // No query of this rank sees some of the keys.
         Trial{"SecondOfFour", {2, 4, 2, 128, 512, 2048}}.InDocuments(150).AsMember(1),
@@ -323,13 +324,12 @@ TEST_F(AttentionDropout, DependsOnTheTokensTheKeyAndTheHeads) {
 // The compiler's formulas against what cuDNN's first choice asks for.
 class AttentionWorkspace : public Attention {
  protected:
-  static int64_t Asked(bool backward, bool deterministic) {
+  static int64_t Asked(bool backward) {
     const AttentionCase& size = GetParam().size;
     const int64_t out = size.heads * size.v_size;
     const int64_t cols = (size.heads + size.kv_heads) * size.qk_size + size.kv_heads * size.v_size;
     const gpu::TokenStrides packed{size.queries * cols, cols};
     const gpu::Sdpa sdpa(gpu::OpenCudnn(), {.backward = backward,
-                                            .deterministic = deterministic,
                                             .batch = size.batch,
                                             .heads = size.heads,
                                             .kv_heads = size.kv_heads,
@@ -352,10 +352,9 @@ class AttentionWorkspace : public Attention {
 
 TEST_P(AttentionWorkspace, IsCoveredWithoutGrossExcess) {
   const AttentionCase& size = GetParam().size;
-  const auto planned = [&size](bool backward, bool deterministic) {
+  const auto planned = [&size](bool backward) {
     pb::Plan plan;
     plan.mutable_target()->set_architecture(gpu::CurrentArchitecture());
-    plan.mutable_training()->set_deterministic(deterministic);
     pb::AttentionShape shape;
     shape.set_batch(size.batch);
     shape.set_heads(size.heads);
@@ -364,13 +363,10 @@ TEST_P(AttentionWorkspace, IsCoveredWithoutGrossExcess) {
     shape.set_v_size(size.v_size);
     return AttentionWorkspaceBytes(plan, {shape, size.queries, size.keys}, backward);
   };
-  EXPECT_LT(Asked(false, false), planned(false, false));
-  for (const bool deterministic : {false, true}) {
-    const int64_t asked = Asked(true, deterministic);
-    const int64_t budget = planned(true, deterministic);
-    EXPECT_LT(asked, budget) << "deterministic " << deterministic;
-    EXPECT_LT(budget, 2 * asked + 2 * kMiB) << "deterministic " << deterministic;
-  }
+  EXPECT_LT(Asked(false), planned(false));
+  const int64_t asked = Asked(true);
+  EXPECT_LT(asked, planned(true));
+  EXPECT_LT(planned(true), 2 * asked + 2 * kMiB);
 }
 
 INSTANTIATE_TEST_SUITE_P(Real, AttentionWorkspace,
