@@ -38,6 +38,9 @@ inline constexpr int kFlashSpanBytes = 32;
 // chunk.
 inline constexpr int kDeltaNetChunk = 64;
 
+// A block takes so many of a head's value columns through the chunks.
+inline constexpr int kDeltaNetSlice = 64;
+
 // What it keeps of one head's gates in a chunk.
 inline constexpr int kDeltaNetDecayBytes = 5 * 4 * kDeltaNetChunk;
 

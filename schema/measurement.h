@@ -18,8 +18,9 @@ struct KernelShape {
   // What it multiplies, or else what the run computes in. BF16 stands for both 16-bit types, and E4M3 for
   // both of FP8.
   pb::DType type = pb::BF16;
-  // So many GEMMs of [rows, depth] and [depth, cols]; in attention, of the queries and the keys. Any
-  // other op has no depth, and the rows and columns of its first operand.
+  // So many GEMMs of [rows, depth] and [depth, cols]; in attention, of the queries and the keys. A scan
+  // has so many chains, each of `depth` steps. Any other op has no depth, and the rows and columns of its
+  // first operand.
   double groups = 1;
   double rows = 0;
   double cols = 0;

@@ -31,6 +31,7 @@ Activity ActivityOf(const pb::Op& op) {
     case CostClass::kGemm:
     case CostClass::kGroupedGemm:
     case CostClass::kGroupedWeightGradient: return Activity::kGemm;
+    case CostClass::kScan:
     case CostClass::kAttention:
     case CostClass::kAttentionBackward: return Activity::kAttention;
     case CostClass::kMemoryBound: return Activity::kMemoryBound;

@@ -23,6 +23,11 @@ constexpr double kFp32Slowdown = 15;
 // By the data sheets.
 constexpr double kFp8Speedup = 2;
 
+// A step of a scan keeps one of so many processors for as long as so many FLOPs keep all at their peak: 1.3
+// us on an H200.
+constexpr double kProcessors = 132;
+constexpr double kScanStepFlops = 1.29e9;
+
 // `groups` GEMMs of [rows, depth] and [depth, cols].
 double TiledFlops(double groups, double rows, double cols, double depth) {
   const double tiles = groups * std::ceil(rows / kTile) * std::ceil(cols / kTile);
@@ -45,6 +50,7 @@ double ExecutedFlops(const KernelShape& shape) {
       return TiledFlops(shape.groups, shape.rows, shape.cols, shape.depth + kTile / 2);
     case CostClass::kAttention: return AttentionFlops(shape, 2);
     case CostClass::kAttentionBackward: return AttentionFlops(shape, 5);
+    case CostClass::kScan:
     case CostClass::kMemoryBound:
     case CostClass::kOptimizer:
     case CostClass::kCommunication: break;
@@ -59,12 +65,17 @@ double ArithmeticSeconds(const KernelShape& shape, const Hardware& hardware) {
   return ExecutedFlops(shape) / (peak * (IsAttention(shape.cost) ? reached.attention : of_gemms));
 }
 
+double ScanSeconds(const KernelShape& shape, const Hardware& hardware) {
+  if (shape.cost != CostClass::kScan) return 0;
+  return std::ceil(shape.groups / kProcessors) * shape.depth * kScanStepFlops / hardware.flops;
+}
+
 }  // namespace
 
 double FormulaSeconds(const KernelShape& shape, const Hardware& hardware) {
   const double arithmetic = ArithmeticSeconds(shape, hardware);
   const double traffic = shape.bytes / (hardware.memory_bytes_per_second * hardware.efficiencies.memory);
-  return hardware.efficiencies.kernel_seconds +
+  return hardware.efficiencies.kernel_seconds + ScanSeconds(shape, hardware) +
          std::pow(std::pow(arithmetic, kOverlapNorm) + std::pow(traffic, kOverlapNorm), 1 / kOverlapNorm);
 }
 

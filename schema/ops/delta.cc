@@ -1,6 +1,7 @@
 // Gated DeltaNet, a linear attention whose state follows the delta rule.
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "schema/kernel_limits.h"
@@ -50,6 +51,21 @@ OpWork DeltaNetWork(const Op& op, const Context& c) {
   return {.flops = (kIsBackward<Op> ? 4 : 2) * c[op.x()].rows * products, .bytes = c.OperandBytes()};
 }
 
+// Both factors are fitted to the kernels' times on an H200, at 8,192 tokens and 32 heads of 128.
+template <typename Op>
+Sizes DeltaNetSizes(const Op& op, const Context& c, const OpWork& work) {
+  constexpr double kWorkspacePasses = 3.1;
+  constexpr double kStepsInChunk = kIsBackward<Op> ? 2.7 : 1;
+  const pb::DeltaNetShape& shape = op.shape();
+  const double length = c[op.x()].rows / shape.batch();
+  return {.groups = std::ceil(shape.value_size() / double{gpu::kDeltaNetSlice}) * shape.batch() *
+                    shape.value_heads(),
+          .rows = length,
+          .cols = static_cast<double>(shape.key_size()),
+          .depth = kStepsInChunk * std::ceil(length / gpu::kDeltaNetChunk),
+          .bytes = work.bytes + kWorkspacePasses * c[op.workspace()].elements()};
+}
+
 template <typename Op>
 std::string DeltaNetReason(const Op& op, const Context& c) {
   const uint32_t key_size = op.shape().key_size();
@@ -88,23 +104,23 @@ double ReferenceBytes(const Op& op, const Context& c) {
 }  // namespace
 
 constinit const Definition<pb::DeltaNet> kDeltaNetOp = {
-    .traits = kMemoryBoundKernel,
+    .traits = {kKernel, CostClass::kScan, kNoWeightRole, kNeverTap},
     .check = CheckDeltaNet<pb::DeltaNet>,
     .routed = kNotRouted,
     .work = DeltaNetWork<pb::DeltaNet>,
     .profile_name = "delta_net",
-    .sizes = kByFirstOperand,
+    .sizes = DeltaNetSizes<pb::DeltaNet>,
     .flavour = kPlain,
     .support = {DeltaNetReason<pb::DeltaNet>, ReferenceBytes<pb::DeltaNet>},
 };
 
 constinit const Definition<pb::DeltaNetBackward> kDeltaNetBackwardOp = {
-    .traits = kMemoryBoundGradient,
+    .traits = {kKernel, CostClass::kScan, kSumsGradient, kNeverTap},
     .check = CheckDeltaNet<pb::DeltaNetBackward>,
     .routed = kNotRouted,
     .work = DeltaNetWork<pb::DeltaNetBackward>,
     .profile_name = "delta_net_backward",
-    .sizes = kByFirstOperand,
+    .sizes = DeltaNetSizes<pb::DeltaNetBackward>,
     .flavour = kPlain,
     .support = {DeltaNetReason<pb::DeltaNetBackward>, ReferenceBytes<pb::DeltaNetBackward>},
 };

@@ -27,6 +27,7 @@ enum class CostClass : uint8_t {
   kGroupedWeightGradient,  // The routing decides each group's depth.
   kAttention,
   kAttentionBackward,
+  kScan,  // Memory-bound, but for steps that must follow each other.
   kMemoryBound,
   kOptimizer,
   kCommunication,

@@ -8,8 +8,7 @@ namespace mplan::gpu {
 
 inline constexpr int kTokens = kDeltaNetChunk;
 inline constexpr int kKeySize = kMaxDeltaNetHead;
-// A group of warps takes so many of a head's value columns at a time: a slice.
-inline constexpr int kSliceCols = 64;
+inline constexpr int kSliceCols = kDeltaNetSlice;
 static_assert(kTokens == kGroupRows && kSliceCols == kGroupRows);
 
 template <typename T>
