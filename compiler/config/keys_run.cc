@@ -331,7 +331,7 @@ void KeyTable::DeclareData() {
       .Default(false)
       .KnownAs("reset_attention_mask");
   Add("data.documents.mean_length", documents.mean_length,
-      "The documents' mean length in tokens. It changes only FLOPs, MFU and predicted times.")
+      "The documents' mean length in tokens. Predictions, and with them the balance of stages, count on it.")
       .IfUnset("attention counts as if each sequence were one document")
       .Between(1, int64_t{1} << 30)
       .Needs({"`reset_attention`",

@@ -8,6 +8,7 @@
 #include "schema/kernel_support.h"
 #include "schema/rank.h"
 #include "schema/schedule.h"
+#include "schema/seen_keys.h"
 #include "schema/segments.h"
 #include "schema/tensor.h"
 #include "support/units.h"
@@ -97,6 +98,9 @@ std::string Speed(const pb::Plan& plan, const Prediction& prediction) {
           ? fmt::format(", {} tokens/s a GPU",
                         FormatCount(std::llround(prediction.tokens_per_second / WorldSize(plan))))
           : "");
+  if (plan.training().mean_document_length() == 0 && BatchFlops(plan).DependsOnDocuments())
+    text +=
+        "          if each sequence is one document; for shorter ones, set `data.documents.mean_length`\n";
   text += fmt::format("          with {}'s kernels", hardware.kernels);
   if (!hardware.measured_kernels.empty())
     text += hardware.measured_device.empty() ? " as measured" : " as measured on " + hardware.measured_device;

@@ -50,6 +50,7 @@ Stepper::Stepper(const Resources& run, bool stops_on_divergence)
       stops_on_divergence_(stops_on_divergence),
       plan_(run_.rank.plan()),
       training_(plan_.training()),
+      flops_(plan_),
       state_(run_.executor[FindState(run_.rank.program(), kStepState)].As<StepState>()),
       loss_total_(run_.executor[FindState(run_.rank.program(), kLossTotal)].As<float>()),
       ignored_total_(run_.executor[FindState(run_.rank.program(), kIgnoredTotal)].As<float>()),
@@ -102,6 +103,8 @@ void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
   if (next_batch > 0) Prefetch(next_batch);
   StepInFlight& in_flight = InFlight(++step_);
   in_flight.result->batch = batch;
+  const size_t sequences = size_t{training_.micro_batch()} * samples.micro_batches;
+  in_flight.flops_per_token = flops_.PerToken({samples.tokens, sequences * (training_.seq_length() + 1)});
   run_.device.Copy(&state_->step_samples, &in_flight.result->batch, sizeof(int64_t));
   if (run_.recorder != nullptr) run_.recorder->BeginStep(step_, samples, feed.samples());
   run_.executor.EnqueueTraining(samples);
@@ -168,7 +171,7 @@ StepRecord Stepper::RecordOf(int64_t step) {
   record.tokens_per_s = tokens / record.step_seconds;
   if (plan_.optimizer().has_loss_scale()) record.loss_scale = result.state.loss_scale;
   if (const std::optional<double> peak = run_.device.PeakFlops(training_.dtype())) {
-    record.mfu = record.tokens_per_s * training_.flops_per_token() / (*peak * WorldSize(plan_));
+    record.mfu = record.tokens_per_s * InFlight(step).flops_per_token / (*peak * WorldSize(plan_));
   }
   if (const std::optional<MemoryUse> memory = run_.device.Memory()) record.device_bytes = memory->used_bytes;
   for (int i = 0; i < training_.other_losses_size(); ++i)

@@ -11,6 +11,7 @@
 #include "runtime/train/batch_feed.h"
 #include "runtime/train/batch_schedule.h"
 #include "runtime/train/resources.h"
+#include "schema/seen_keys.h"
 
 namespace mplan {
 
@@ -57,6 +58,7 @@ class Stepper {
     PinnedResult* result = nullptr;
     float* router_totals = nullptr;  // Beside the result, in a model with experts.
     float* other_losses = nullptr;   // Likewise, in one with such losses.
+    double flops_per_token = 0;
     std::unique_ptr<Fence> end;
   };
 
@@ -70,6 +72,7 @@ class Stepper {
   const bool stops_on_divergence_;
   const pb::Plan& plan_;
   const pb::Training& training_;
+  const BatchFlops flops_;
   StepState* state_;  // On the device, as are the next four.
   float* loss_total_;
   float* ignored_total_;  // Null unless the loss is masked.

@@ -1,11 +1,11 @@
 // Causal attention. schema/attention_kernels.h says which of its fast kernels an op takes.
 
 #include <algorithm>
-#include <cmath>
 #include <type_traits>
 
 #include "schema/kernel_limits.h"
 #include "schema/ops/definition.h"
+#include "schema/seen_keys.h"
 
 namespace mplan::definitions {
 namespace {
@@ -63,17 +63,9 @@ double SummedHeadSizes(const Op& op) {
   return kQkGemms<Op> * op.shape().qk_size() + kVGemms<Op> * op.shape().v_size();
 }
 
-// How many keys a query sees on average. The first queries see fewer than the window holds.
 double SeenKeys(const auto& op, const Context& c) {
-  const double keys = Keys(op, c);
-  const double window = op.shape().window() > 0 ? std::min<double>(op.shape().window(), keys) : keys;
-  const auto mean = static_cast<double>(c.plan().training().mean_document_length());
-  if (op.document_positions() == kNoTensor || mean == 0) return window * (1 - window / (2 * keys));
-  // Each token is taken to end its document with the same chance. A key at the distance d is then seen with
-  // the chance exp(-d / mean), by the share 1 - d / keys of the queries. This is the integral over the
-  // window.
-  const double ended = -std::expm1(-window / mean);
-  return mean * (ended - (mean * ended - window * (1 - ended)) / keys);
+  const uint64_t mean = op.document_positions() != kNoTensor ? c.plan().training().mean_document_length() : 0;
+  return ExpectedKeys(Keys(op, c), op.shape().window(), static_cast<double>(mean));
 }
 
 template <typename Op>

@@ -497,7 +497,6 @@ def test_flops_count_the_keys_that_documents_of_a_mean_length_see(mean, window):
     saved = 12 * layers * heads * size * (seen(0) - seen(1 / mean))
     assert whole["flops_per_token"] - packed["flops_per_token"] == pytest.approx(saved, rel=2e-3)
     assert packed["step_seconds"] < whole["step_seconds"]
-    assert packed["memory"] == whole["memory"]
 
 
 @pytest.mark.parametrize("preset", ["deepseek-v3", "gpt-oss-20b", "olmo3-32b", "qwen3.5-35b-a3b"])
@@ -505,3 +504,10 @@ def test_flops_count_the_keys_that_documents_of_a_mean_length_see(mean, window):
 def test_todays_models_have_no_fallback(preset, packed):
     documents = {"data.documents.end_token": 1, "data.documents.reset_attention": True}
     assert explain(preset, *sets(documents if packed else {}))["fallbacks"] == []
+
+
+def test_a_prediction_says_when_it_lacks_the_documents_length():
+    packed = ["llama3-8b", *sets({"data.documents.end_token": 1, "data.documents.reset_attention": True})]
+    assert "mean_length" in mplan("explain", *packed).stdout
+    assert "mean_length" not in mplan("explain", *packed, "--set=data.documents.mean_length=900").stdout
+    assert "mean_length" not in mplan("explain", "llama3-8b").stdout
