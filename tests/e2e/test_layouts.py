@@ -386,15 +386,26 @@ def on_gpu(model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", [*NEWER_MODELS, "packed-windows", "packed-hybrid"])
-def test_the_fast_kernels_give_the_cpus_answer(tmp_path, one_rank, model):
-    settings = on_gpu(model)
+def test_the_fast_kernels_lose_little_more_than_the_cpu_does_in_bf16(one_rank, model):
+    settings = on_gpu(model) | {"train.steps": 1}
     if "model.moe.experts" in settings:
         # With every expert chosen, no rounding can change a choice.
         settings["model.moe.top_k"] = settings["model.moe.experts"]
         settings |= dict.fromkeys(("model.moe.groups", "model.moe.top_groups"))
-    ours = train(tmp_path, settings, device="cuda", dump=True)
-    assert "fallback" not in ours.output
-    assert_same_answer(ours, one_rank(settings, "cpu"), BF16_TOLERANCE)
+    fast, plain = (one_rank(settings, device) for device in ("cuda", "cpu"))
+    assert "fallback" not in fast.output
+    exact = one_rank(settings | {"train.precision": "fp32"}, "cpu").tensors("gradients", 1)
+    ours, theirs = (
+        {
+            name: np.linalg.norm(gradient - exact[name])
+            for name, gradient in side.tensors("gradients", 1).items()
+        }
+        for side in (fast, plain)
+    )
+    whole = np.linalg.norm(list(theirs.values()))
+    assert np.linalg.norm(list(ours.values())) < 1.5 * whole
+    # The error of a tensor of a few elements is itself noisy.
+    assert [name for name in exact if ours[name] > 3 * theirs[name] + whole / 100] == []
 
 
 @pytest.mark.gpu
@@ -407,6 +418,8 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
     # ranks split a sum or a sequence, which rounds differently, they compute in fp32.
     settings["train.micro_batch"] = keys.get("train.micro_batch", settings["train.micro_batch"])
     exact = "model.moe.experts" in settings and ("tensor" in keys or "context" in keys)
+    # A norm after each branch magnifies bf16's rounding beyond the tolerance, on the CPU too.
+    exact |= "model.norm_placement" in settings
     if exact:
         settings["train.precision"] = "fp32"
     ours = train(tmp_path, settings | layout(gpus, keys), "--local", "--share-gpu", device="cuda", dump=True)
