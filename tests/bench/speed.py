@@ -45,7 +45,11 @@ def run_ours(workload: str, steps: int, micro_batch: int | None, overrides: list
         plan, metrics = Path(folder, "plan.pb"), Path(folder, "metrics.jsonl")
         if workload.endswith("-packed"):
             write_packed_dataset(Path(folder, "packed"))
-            settings += [f'--set=data.paths=["{folder}/packed"]', f"--set=data.cache_dir={folder}"]
+            settings += [
+                f'--set=data.paths=["{folder}/packed"]',
+                f"--set=data.cache_dir={folder}",
+                "--set=train.eval_steps=0",
+            ]
         output_of(BIN / "mplan", "compile", WORKLOADS[workload], *settings, "-o", plan)
         explained = json.loads(output_of(BIN / "mplan", "explain", plan, "--json"))
         first_step_seconds = train(plan, metrics)
