@@ -40,12 +40,10 @@ __device__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
-// A barrier that `threads` must reach, of which only some wait. Barrier 0 is __syncthreads'.
-__device__ inline void Arrive(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-__device__ inline void ArriveAndWait(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+// Like __syncthreads, but warps may reach it from different places in the code.
+template <int kThreads>
+__device__ void Barrier() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 // Four matrices of 8 x 8, a word of each. Lane l points at row l % 8 of matrix l / 8.

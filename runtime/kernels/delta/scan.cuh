@@ -116,48 +116,60 @@ __device__ void StoreStage(const DeltaNetArgs& args, const ChunkHead<T>& chunk, 
         chunk.State(kScan == Scan::kStates ? args.states : args.d_states, slice));
 }
 
+// With three stages, one chunk is multiplied, the next arrives and the last leaves. With one, the groups take
+// turns.
 template <typename Engine, typename T, Scan kScan>
-__global__ void __launch_bounds__(2 * kGroupThreads) ScanKernel(const __grid_constant__ DeltaNetArgs args) {
-  constexpr int kStages = kScanStages<Engine, T>;
-  constexpr int kThreads = 2 * kGroupThreads;
-  auto& stages = SharedAs<ScanStage<T>[kStages]>();
-  AwaitEarlierKernels();
-  const int steps = args.ChunksInSequence();
-  const auto loaded = [](int step) { return 1 + step % kStages; };
-  const auto computed = [](int step) { return 1 + kStages + step % kStages; };
-  if (FromLane(threadIdx.x / kGroupThreads, 0) == 0) {
+struct ScanPipeline {
+  static constexpr int kStages = kScanStages<Engine, T>;
+  static_assert(kStages == 1 || kStages == 3);
+  static constexpr int kLag = kStages / 2;
+
+  __device__ static ScanStage<T>& Stage(int step) {
+    return SharedAs<ScanStage<T>[kStages]>()[step % kStages];
+  }
+  __device__ static void Meet() { ptx::Barrier<2 * kGroupThreads>(); }
+
+  __device__ static void Compute(int steps) {
     Sums<kKeySize> state{};
     for (int step = 0; step < steps; ++step) {
-      ptx::ArriveAndWait(loaded(step), kThreads);
+      Meet();
       if constexpr (kScan == Scan::kGradients) {
-        StepBackward<Engine>(stages[step % kStages], state);
+        StepBackward<Engine>(Stage(step), state);
       } else {
-        StepForward<Engine, T, kScan>(stages[step % kStages], state);
+        StepForward<Engine, T, kScan>(Stage(step), state);
       }
-      ptx::Arrive(computed(step), kThreads);
+      if constexpr (kStages == 1) Meet();
     }
-    return;
+    if constexpr (kStages > 1) Meet();
   }
 
-  const int slice = static_cast<int>(blockIdx.y);
-  const auto chunk_of = [&](int step) {
-    const int first = static_cast<int>(blockIdx.x / args.value_heads) * steps;
-    return ChunkHead<T>(args, first + (kScan == Scan::kGradients ? steps - 1 - step : step),
-                        static_cast<int>(blockIdx.x % args.value_heads));
-  };
-  // With stages to spare, one chunk's copies stay in flight while the next one's start.
-  constexpr int kLag = kStages > 2 ? 1 : 0;
-  for (int step = 0; step < steps + kStages; ++step) {
-    ScanStage<T>& stage = stages[step % kStages];
-    if (step >= kStages) {
-      ptx::ArriveAndWait(computed(step), kThreads);
-      StoreStage<T, kScan>(args, chunk_of(step - kStages), slice, stage);
+  __device__ static void Move(const DeltaNetArgs& args, int steps) {
+    const int slice = static_cast<int>(blockIdx.y);
+    const auto chunk_of = [&](int step) {
+      const int first = static_cast<int>(blockIdx.x / args.value_heads) * steps;
+      return ChunkHead<T>(args, first + (kScan == Scan::kGradients ? steps - 1 - step : step),
+                          static_cast<int>(blockIdx.x % args.value_heads));
+    };
+    for (int step = 0; step < steps + kStages; ++step) {
+      if (step >= kStages) StoreStage<T, kScan>(args, chunk_of(step - kStages), slice, Stage(step));
+      if (step < steps) LoadStage<T, kScan>(args, chunk_of(step), slice, Stage(step));
+      ptx::GroupCopies();
+      ptx::AwaitCopies<kLag>();
+      Engine::Publish();
+      if (step < kLag || step >= steps + 2 * kLag) continue;
+      Meet();
+      if constexpr (kStages == 1) Meet();
     }
-    if (step < steps) LoadStage<T, kScan>(args, chunk_of(step), slice, stage);
-    ptx::GroupCopies();
-    ptx::AwaitCopies<kLag>();
-    Engine::Publish();
-    if (step >= kLag && step - kLag < steps) ptx::Arrive(loaded(step - kLag), kThreads);
+  }
+};
+
+template <typename Engine, typename T, Scan kScan>
+__global__ void __launch_bounds__(2 * kGroupThreads) ScanKernel(const __grid_constant__ DeltaNetArgs args) {
+  AwaitEarlierKernels();
+  if (FromLane(threadIdx.x / kGroupThreads, 0) == 0) {
+    ScanPipeline<Engine, T, kScan>::Compute(args.ChunksInSequence());
+  } else {
+    ScanPipeline<Engine, T, kScan>::Move(args, args.ChunksInSequence());
   }
 }
 
