@@ -19,7 +19,7 @@ if(MPLAN_CUDA)
     PUBLIC mrun_device
     PRIVATE mrun_cuda mrun_reference)
   target_sources(mrun_selftest PRIVATE kernel_check.cc)
-  target_link_libraries(mrun_selftest PRIVATE cuda_cases mrun_cuda)
+  target_link_libraries(mrun_selftest PRIVATE cuda_cases mrun_cuda Torch::cpu)
 else()
   target_sources(mrun_selftest PRIVATE no_cuda.cc)
 endif()

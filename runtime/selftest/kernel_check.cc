@@ -1,5 +1,6 @@
 #include "runtime/selftest/kernel_check.h"
 
+#include <ATen/Parallel.h>
 #include <fmt/format.h>
 
 #include "runtime/selftest/kernels/coverage.h"
@@ -21,6 +22,8 @@ std::string Judge(Device& gpu, const KernelCheck& check, pb::DType type) {
 }  // namespace
 
 KernelFindings CheckKernels(Device& gpu, Progress& progress) {
+  // The references are small, and every rank of the node runs them at once. More threads would only spin.
+  at::set_num_threads(1);
   const std::vector<KernelCheck> checks = KernelChecks();
   KernelFindings findings;
   if (const std::vector<std::string> missing = Uncovered(checks); !missing.empty()) {
