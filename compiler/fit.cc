@@ -44,6 +44,11 @@ std::vector<Change> Simplifications(const Spec& spec) {
 std::vector<Ladder> SingleChanges(const Spec& spec) {
   std::vector<Ladder> ladders = {{{"train.recompute=selective"}, {"train.recompute=auto"}}};
   for (const Change& change : Simplifications(spec)) ladders.push_back({change});
+  if (!spec.parallel.fsdp && spec.parallel.data * spec.parallel.context > 1) {
+    Change fsdp = {"parallel.fsdp=true"};
+    if (!spec.parallel.distributed_optimizer) fsdp.emplace_back("parallel.distributed_optimizer=true");
+    ladders.push_back({fsdp});
+  }
   Ladder& smaller_batches = ladders.emplace_back();
   for (int64_t size = spec.train.micro_batch; size > 1;) {
     size = size % 2 == 0 ? size / 2 : 1;

@@ -182,13 +182,15 @@ void CheckBucket(const pb::Plan& plan, const pb::Program& program, int index) {
   const pb::Bucket& bucket = program.buckets(index);
   const std::string what = fmt::format("bucket {}", index);
   CheckNamedState(program, bucket.state(), what);
-  const int64_t length = Elements(TensorAt(program, bucket.weights(), what));
-  Require(Elements(TensorAt(program, bucket.gradients(), what)) == length,
+  const int64_t held = Elements(TensorAt(program, bucket.weights(), what));
+  Require(Elements(TensorAt(program, bucket.gradients(), what)) == held,
           "the gradients of {} have another size", what);
-  for (const TensorId shard : SavedTensors(bucket)) {
-    Require(
-        Real(Elements(TensorAt(program, shard, what))) * GroupSize(plan, bucket.shard_axis()) == Real(length),
-        "the optimizer state of {} has another size", what);
+  const int64_t shard = Elements(TensorAt(program, bucket.master(), what));
+  const double length = Real(shard) * GroupSize(plan, bucket.shard_axis());
+  for (const TensorId state : SavedTensors(bucket)) {
+    Require(Elements(TensorAt(program, state, what)) == shard &&
+                (IsFullySharded(program, bucket) || Real(held) == length),
+            "the optimizer state of {} has another size", what);
   }
   // A checkpoint stores "NAME/PARAMETER", and the master weights as "weights".
   std::set<std::string_view> names = {"", "weights"};
@@ -206,7 +208,7 @@ void CheckBucket(const pb::Plan& plan, const pb::Program& program, int index) {
     Require(Real(piece.offset()) >= end, "`{}` overlaps the parameter before it in {}", parameter.name(),
             what);
     end = Real(piece.offset()) + Real(piece.rows()) * Real(piece.cols());
-    Require(piece.rows() > 0 && piece.cols() > 0 && end <= Real(length) &&
+    Require(piece.rows() > 0 && piece.cols() > 0 && end <= length &&
                 Real(piece.rows()) * GroupSize(plan, piece.row_axis()) >= Real(parameter.rows()) &&
                 Real(piece.cols()) * GroupSize(plan, piece.col_axis()) == Real(parameter.cols()),
             "`{}` does not lie inside {}", parameter.name(), what);

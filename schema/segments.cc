@@ -28,10 +28,10 @@ int64_t SavedBytesPerElement(const pb::Program& program, const pb::Bucket& bucke
 }  // namespace
 
 std::vector<Segment> Segments(const Rank& rank, const pb::Bucket& bucket, bool shard_only) {
-  const pb::Axis axis = shard_only ? bucket.shard_axis() : pb::AXIS_NONE;
-  const int64_t length =
-      Elements(rank.program().tensors(static_cast<int>(bucket.weights()))) / rank.GroupSize(axis);
-  const int64_t start = rank.Coordinate(axis) * length;
+  const int64_t length = Elements(rank.program().tensors(static_cast<int>(bucket.weights()))) /
+                         (shard_only ? rank.GroupSize(ShareAxis(rank.program(), bucket)) : 1);
+  const bool is_shard = shard_only || IsFullySharded(rank.program(), bucket);
+  const int64_t start = is_shard ? rank.Coordinate(bucket.shard_axis()) * length : 0;
 
   std::vector<Segment> segments;
   for (const pb::Piece& piece : bucket.pieces()) {

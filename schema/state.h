@@ -47,4 +47,16 @@ inline std::vector<TensorId> SavedTensors(const pb::Bucket& bucket) {
   return tensors;
 }
 
+// With FSDP (ZeRO-3), a bucket's weights and gradients are only this rank's shard, as its master weights are.
+inline bool IsFullySharded(const pb::Program& program, const pb::Bucket& bucket) {
+  return bucket.shard_axis() != pb::AXIS_NONE &&
+         Elements(program.tensors(static_cast<int>(bucket.weights()))) ==
+             Elements(program.tensors(static_cast<int>(bucket.master())));
+}
+
+// The members that each have another part of a bucket's `weights` and `gradients` to update.
+inline pb::Axis ShareAxis(const pb::Program& program, const pb::Bucket& bucket) {
+  return IsFullySharded(program, bucket) ? pb::AXIS_NONE : bucket.shard_axis();
+}
+
 }  // namespace mplan

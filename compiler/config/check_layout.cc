@@ -334,6 +334,11 @@ void CheckOptimizerInstances(Review& review) {
          .keys = {"parallel.optimizer_instances", "parallel.distributed_optimizer"},
          .message = "optimizer instances need the distributed optimizer",
          .hints = {"set `parallel.distributed_optimizer` to true, or `parallel.optimizer_instances` to 1"}});
+  } else if (parallel.fsdp && !parallel.distributed_optimizer) {
+    review.Refuse({.code = "needs-setting",
+                   .keys = {"parallel.fsdp", "parallel.distributed_optimizer"},
+                   .message = "FSDP needs the distributed optimizer",
+                   .hints = {"set `parallel.distributed_optimizer` to true, or `parallel.fsdp` to false"}});
   }
 }
 

@@ -159,13 +159,19 @@ void KeyTable::DeclareCommunication() {
       .Default(true)
       .Needs(Replicated(spec_), false)
       .KnownAs("use_distributed_optimizer zero_stage");
+  Add("parallel.fsdp", parallel.fsdp,
+      "FSDP, or ZeRO-3: shard the weights and gradients over the replicas too. With `optimizer_instances`, "
+      "HSDP.")
+      .Default(false)
+      .Needs(Replicated(spec_), false)
+      .KnownAs("use_torch_fsdp2 use_megatron_fsdp zero3 hsdp");
   Add("parallel.optimizer_instances", parallel.optimizer_instances,
       "Whole copies of the sharded optimizer state.")
       .Default(1)
       .Between(1, kMaxGpus)
       .KnownAs("num_distributed_optimizer_instances");
   Add("parallel.bucket_elements", parallel.bucket_elements,
-      "Parameters whose gradients are reduced together.")
+      "Parameters whose gradients are reduced together, and that FSDP gathers together.")
       .DefaultFrom(LayoutKeys(), "1e6 for each data-parallel rank, and at least 4e7",
                    [this] { return std::max<int64_t>(40, DataParallelSize(spec_)) * 1'000'000; })
       .Between(1, 1e13)

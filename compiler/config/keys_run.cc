@@ -97,7 +97,8 @@ void KeyTable::DeclareTraining() {
   Add("train.keep_fp8_weights", train.keep_fp8_weights,
       "Cast the weights once a step, for 2 more bytes each, and not in every micro-batch.")
       .Changes(Effect::kNone)
-      .Default(true)
+      .DefaultFrom({"parallel.fsdp"}, "`true`, but `false` with FSDP",
+                   [this] { return !spec_.parallel.fsdp; })
       .Needs({"fp8", {"train.precision"}, [&train] { return train.precision == Precision::kFp8; }});
   Add("train.recompute", train.recompute,
       "Activation checkpointing: what the backward pass computes again. `auto` is as little as fits.")

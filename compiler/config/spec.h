@@ -215,6 +215,7 @@ struct ParallelSpec {
   bool tensor_overlap = false;
   RankOrder order{};
   bool distributed_optimizer = false;
+  bool fsdp = false;
   int64_t optimizer_instances = 1;
   int64_t bucket_elements = 0;
   double timeout_seconds = 0;

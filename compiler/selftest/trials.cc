@@ -97,6 +97,7 @@ std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on
        {"parallel.distributed_optimizer=false", "parallel.bucket_elements=20000"}},
       {Kind::kLayout, "distributed optimizer", 1, dense, {"parallel.bucket_elements=20000"}},
       {Kind::kLayout, "optimizer instances", n, dense, {Set("parallel.optimizer_instances", n)}},
+      {Kind::kLayout, "FSDP", 1, dense, {"parallel.fsdp=true", "parallel.bucket_elements=20000"}},
       {Kind::kLayout, "tensor", n, dense, {tensor, "parallel.sequence=false"}},
       {Kind::kLayout, "tensor overlap", n, dense, {tensor, "parallel.tensor_overlap=true"}},
       {Kind::kLayout, "sequence in bf16", n, narrow, {tensor}, kBf16Tolerance},

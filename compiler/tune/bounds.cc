@@ -115,6 +115,8 @@ PartCost FamilyBounds::MeasureModel(std::vector<LayerSpec> layers, Recompute rec
   Config config = config_;
   config.spec.model = WithLayers(config.spec.model, std::move(layers));
   config.spec.train.recompute = recompute;
+  // Its traffic depends on the pipeline, and leaving it out keeps the bound low enough.
+  config.spec.parallel.fsdp = false;
   const pb::Plan plan = Compile(config);
   const pb::Program& program = plan.programs(0);
   BlockTimer timer(plan, hardware_);
@@ -186,11 +188,16 @@ bool FamilyBounds::MayFit(const Layout& layout, const std::vector<PartCost>& sta
                           const std::vector<int64_t>& slots) const {
   const auto optimizer_growth =
       static_cast<double>(config_.spec.parallel.distributed_optimizer ? layout.pipeline : 1);
+  const ParallelSpec& parallel = config_.spec.parallel;
+  // Experts can have more replicas than the other weights.
+  const int64_t replicas = parallel.data / layout.pipeline * layout.context *
+                           (config_.spec.model.moe.experts > 0 ? layout.tensor : 1);
+  const auto shards = static_cast<double>(parallel.fsdp ? replicas : 1);
   for (int64_t rank = 0; rank < layout.pipeline; ++rank) {
     double bytes = 0;
     double slot_bytes = 0;
     for (int64_t stage = rank; stage < std::ssize(stages); stage += layout.pipeline) {
-      bytes += stages[stage].weight_bytes + stages[stage].gradient_bytes +
+      bytes += (stages[stage].weight_bytes + stages[stage].gradient_bytes) / shards +
                stages[stage].optimizer_bytes * optimizer_growth;
       // Beside what its layers keep, a slot holds the output and the gradients that pass between stages.
       const double passed_bytes = (stage == 0 ? 2 : 3) * MessageBytes(layout);
@@ -215,7 +222,8 @@ StageSketch FamilyBounds::Sketch(const Layout& layout, const PartCost& stage) co
   const int64_t members = spec.parallel.data / layout.pipeline * layout.context;
   // Anything but one ring over all replicas, within its block, is taken to be free.
   if (members == 1 || spec.model.moe.experts > 0 || !spec.parallel.distributed_optimizer ||
-      spec.parallel.optimizer_instances > 1 || hardware_.efficiencies.replicas_in_background)
+      spec.parallel.fsdp || spec.parallel.optimizer_instances > 1 ||
+      hardware_.efficiencies.replicas_in_background)
     return sketch;
   const int64_t fewest_nodes = CeilDiv(members, CeilDiv(spec.cluster.gpus_per_node, layout.tensor));
   const Spread spread = {static_cast<int>(members), static_cast<int>(fewest_nodes)};

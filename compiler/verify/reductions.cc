@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "schema/state.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -38,6 +40,7 @@ Reductions::Reductions(const Rank& rank, Groups& groups)
     const pb::Tensor& flat = rank.program().tensors(static_cast<int>(stored.gradients()));
     const int index = bucket_of_buffer_[flat.buffer()] = static_cast<int>(buckets_.size());
     Bucket& bucket = buckets_.emplace_back(Bucket{.index = index, .whole = ViewOf(rank, stored.gradients())});
+    if (IsFullySharded(rank.program(), stored)) bucket.scattered_over = stored.shard_axis();
     const auto byte_of = [&](uint64_t element) {
       return bucket.whole.first.begin + static_cast<int64_t>(element) * ElementBytes(flat.dtype());
     };
@@ -59,30 +62,108 @@ Reductions::Reductions(const Rank& rank, Groups& groups)
                         .gradient_free = parameter.gradient_free()}});
     }
   }
+  FindCopies();
+}
+
+// A copy is known by the op that adds its share to a shard.
+void Reductions::FindCopies() {
+  const pb::Program& program = rank_.program();
+  const auto buffer_of = [&program](TensorId id) { return program.tensors(static_cast<int>(id)).buffer(); };
+  for (const pb::Block& block : program.blocks()) {
+    for (const pb::Op& op : block.ops()) {
+      const int home = op.has_add() ? bucket_of_buffer_[buffer_of(op.add().out())] : -1;
+      if (home < 0 || buckets_[home].scattered_over == pb::AXIS_NONE) continue;
+      const uint32_t buffer = buffer_of(op.add().residual());
+      if (op.add().residual() == kNoTensor || bucket_of_buffer_[buffer] >= 0) continue;
+      const ByteRange bytes = BytesOf(program.buffers(static_cast<int>(buffer)));
+      Bucket copy = {.index = home,
+                     .whole = {.first = bytes, .reach = bytes},
+                     .gradients = buckets_[home].gradients,
+                     .is_copy = true};
+      const int64_t moved = bytes.begin - buckets_[home].whole.first.begin;
+      for (Gradient& gradient : copy.gradients)
+        gradient.bytes = {gradient.bytes.begin + moved, gradient.bytes.end + moved};
+      bucket_of_buffer_[buffer] = static_cast<int>(buckets_.size());
+      buckets_.push_back(std::move(copy));
+    }
+  }
+}
+
+bool Reductions::Concerns(const ResolvedOp& op) const {
+  return std::ranges::any_of(
+      op.accesses, [this](const Access& access) { return bucket_of_buffer_[access.tensor->buffer()] >= 0; });
+}
+
+void Reductions::Bucket::Restart() {
+  for (Gradient& gradient : gradients) gradient.micro_batches_summed = 0;
+  valid = whole;
+  reduced_over.clear();
+  if (scattered_over != pb::AXIS_NONE) reduced_over.push_back(scattered_over);
+  measured = updated = 0;
+  cleared = false;
 }
 
 void Reductions::BeginSchedule(int micro_batches) {
   micro_batches_ = micro_batches;
-  for (Bucket& bucket : buckets_) {
-    for (Gradient& gradient : bucket.gradients) gradient.micro_batches_summed = 0;
-    bucket.valid = bucket.whole;
-    bucket.reduced_over.clear();
-    bucket.measured = bucket.updated = 0;
-  }
+  for (Bucket& bucket : buckets_) bucket.Restart();
 }
 
 void Reductions::Run(const ResolvedOp& op, Distribution inputs, int micro_batch) {
   for (const Access& access : op.accesses) {
     const int index = bucket_of_buffer_[access.tensor->buffer()];
     if (index < 0) continue;
+    Bucket& bucket = buckets_[index];
     if (!access.writes) {
-      Consume(op, access, buckets_[index]);
+      Consume(op, access, bucket);
     } else if (op.comm) {
-      Reduce(op, buckets_[index]);
+      Reduce(op, bucket);
+    } else if (bucket.scattered_over != pb::AXIS_NONE) {
+      WriteShard(op, access, micro_batch, bucket);
+    } else if (bucket.is_copy && op.op->has_zero()) {
+      Pad(access, bucket);
     } else {
-      Sum(op, access, inputs, micro_batch, buckets_[index]);
+      Sum(op, access, inputs, bucket.is_copy ? 0 : micro_batch, bucket);
     }
   }
+}
+
+void Reductions::Pad(const Access& access, const Bucket& copy) {
+  for (const Gradient& gradient : copy.gradients) {
+    if (gradient.micro_batches_summed > 0 && gradient.bytes.Overlaps(access.view.reach))
+      throw Error("clears the gradient of `{}` after it was summed", *gradient.name);
+  }
+}
+
+// A step clears the shard once, and then adds only reduced copies to it.
+void Reductions::WriteShard(const ResolvedOp& op, const Access& access, int micro_batch, Bucket& bucket) {
+  if (access.view != bucket.whole)
+    throw Error("writes to only a part of the shard of bucket {}", bucket.index);
+  if (op.op->has_zero()) {
+    if (std::exchange(bucket.cleared, true))
+      throw Error("clears the gradients of bucket {} again", bucket.index);
+    return;
+  }
+  // The operands are the shard, the copy's share, and the shard again.
+  const bool adds = op.op->has_add() && op.accesses.size() == 3 && op.op->add().residual() != kNoTensor &&
+                    op.accesses[0].view == bucket.whole && op.op->when() == pb::Op::ALWAYS;
+  const int index = adds ? bucket_of_buffer_[op.accesses[1].tensor->buffer()] : -1;
+  if (index < 0 || !buckets_[index].is_copy || buckets_[index].index != bucket.index)
+    throw Error("does not add each micro-batch's gradients to the shard of bucket {}", bucket.index);
+  Bucket& copy = buckets_[index];
+  if (copy.reduced_over != Axes{bucket.scattered_over} || op.accesses[1].view != copy.valid)
+    throw Error("adds to bucket {} what was not reduced over its shards", bucket.index);
+  if (!bucket.cleared) throw Error("adds to bucket {} on top of the last step's gradients", bucket.index);
+  if (bucket.reduced_over.size() > 1 || bucket.measured + bucket.updated > 0)
+    throw Error("adds to bucket {} after it has been reduced", bucket.index);
+  for (size_t i = 0; i < copy.gradients.size(); ++i) {
+    if (copy.gradients[i].micro_batches_summed == 0) continue;
+    Gradient& gradient = bucket.gradients[i];
+    if (gradient.micro_batches_summed > 0 && gradient.sharding != copy.gradients[i].sharding)
+      throw Error("adds to the gradient of `{}` from other tokens than the op before it", *gradient.name);
+    gradient.sharding = copy.gradients[i].sharding;
+    gradient.micro_batches_summed = std::max(gradient.micro_batches_summed, micro_batch + 1);
+  }
+  copy.Restart();
 }
 
 void Reductions::Sum(const ResolvedOp& op, const Access& access, Distribution inputs, int micro_batch,
@@ -126,7 +207,7 @@ void Reductions::RequireComplete(const Bucket& bucket) const {
 }
 
 void Reductions::Reduce(const ResolvedOp& op, Bucket& bucket) {
-  RequireComplete(bucket);
+  if (!bucket.is_copy) RequireComplete(bucket);
   const CommOp& collective = *op.comm;
   const View& out = op.accesses.back().view;
   const bool sums = collective.kind == CommOp::kReduceScatter
@@ -136,7 +217,7 @@ void Reductions::Reduce(const ResolvedOp& op, Bucket& bucket) {
     throw Error("does not sum all that is left of bucket {} in place", bucket.index);
   if (bucket.measured + bucket.updated > 0) throw Error("reduces bucket {} after it was taken", bucket.index);
   const Gradient& gradient = bucket.gradients.front();
-  if (!groups_.Keeps(collective.axis, bucket.valid.axis) ||
+  if (!groups_.Keeps(collective.axis, bucket.ShardAxis()) ||
       (gradient.sharding.sliced && !groups_.Keeps(collective.axis, pb::TENSOR))) {
     throw Error("sums the gradient of `{}` over {}, whose members hold different parts of it", *gradient.name,
                 AxisName(collective.axis));
@@ -178,7 +259,7 @@ void Reductions::RequireCountedOnce(const Bucket& bucket, float weight) const {
                            (gradient.sharding.sliced ? 1 : rank_.GroupSize(pb::TENSOR)) *
                            (gradient.sharding.tied ? rank_.GroupSize(pb::EMBEDDING) : 1);
   const int copies = (gradient.sharding.of_experts ? rank_.GroupSize(pb::EXPERT_DATA) : dense_copies) /
-                     rank_.GroupSize(bucket.valid.axis);
+                     rank_.GroupSize(bucket.ShardAxis());
   constexpr double kRounding = 1e-6;
   const double count = static_cast<double>(weight) * copies;
   if (std::abs(count - 1) < kRounding) return;
@@ -197,6 +278,11 @@ void Reductions::Consume(const ResolvedOp& op, const Access& access, Bucket& buc
 
 void Reductions::EndTrainingSchedule() const {
   for (const Bucket& bucket : buckets_) {
+    if (bucket.is_copy) {
+      const auto left = std::ranges::find_if(bucket.gradients, &Gradient::micro_batches_summed);
+      if (left != bucket.gradients.end()) throw Error("a sum for `{}` never reaches its shard", *left->name);
+      continue;
+    }
     const int due_in_norm = bucket.gradients.front().sharding.gradient_free ? 0 : 1;
     if (bucket.measured != due_in_norm || bucket.updated != 1) {
       throw Error("a step counts bucket {} in the norm {} times and updates it {} times", bucket.index,

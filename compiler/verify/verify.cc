@@ -121,7 +121,7 @@ class RankVerifier {
   struct Examined {
     ResolvedBlock block;
     std::vector<const ResolvedOp*> sync_points;
-    std::vector<const ResolvedOp*> lasting;  // The ops that touch buffers which last the run.
+    std::vector<const ResolvedOp*> lasting;  // The ops that touch gradients, or buffers which last the run.
   };
 
   const pb::Program& program() const { return rank_.program(); }
@@ -166,7 +166,8 @@ class RankVerifier {
         throw Error("{} has no {} group to communicate with", examined.block.Describe(op),
                     AxisName(op.comm->axis));
       if (op.comm && InvolvesOtherClasses(*op.comm, class_)) examined.sync_points.push_back(&op);
-      if (std::ranges::any_of(op.accesses, &Access::Lasts)) examined.lasting.push_back(&op);
+      if (std::ranges::any_of(op.accesses, &Access::Lasts) || reductions_.Concerns(op))
+        examined.lasting.push_back(&op);
     }
     CheckRaces(examined.block);
     return examined;

@@ -26,6 +26,8 @@ void Weights::BeginSchedule() {
 bool Weights::Gathers(const ResolvedOp& op, const pb::Bucket& bucket) const {
   if (!op.comm || op.comm->kind != CommOp::kAllGather || op.comm->axis != bucket.shard_axis()) return false;
   const View whole = ViewOf(rank_, bucket.weights());
+  if (IsFullySharded(rank_.program(), bucket))
+    return op.accesses.front().view == whole && !op.accesses.back().Lasts();
   return op.accesses.back().view == whole && op.accesses.front().view.IsShareOf(whole, bucket.shard_axis());
 }
 
@@ -39,7 +41,7 @@ bool Weights::Updates(const ResolvedOp& op, const pb::Bucket& bucket) const {
   bool reaches_weights = false;
   for (const Access& access : op.accesses) {
     const auto is_share = [&](TensorId whole) {
-      return access.view.IsShareOf(ViewOf(rank_, whole), bucket.shard_axis());
+      return access.view.IsShareOf(ViewOf(rank_, whole), ShareAxis(rank_.program(), bucket));
     };
     if (!access.writes) reads_gradients |= is_share(bucket.gradients());
     if (!access.writes || access.field->use == pb::SCRATCH) continue;
@@ -72,7 +74,11 @@ void Weights::Run(const ResolvedOp& op) {
     const pb::Bucket& bucket = rank_.program().buckets(index);
     State& state = states_[index];
     if (Gathers(op, bucket)) {
-      if (state == State::kSharded) state = State::kWhole;
+      if (!IsFullySharded(rank_.program(), bucket)) {
+        if (state == State::kSharded) state = State::kWhole;
+      } else if (state == State::kUpdated) {
+        throw Error("gathers the weights of bucket {} after their update", index);
+      }
     } else if (access.writes) {
       if (!Updates(op, bucket))
         throw Error("changes bucket {}, but is neither its gather nor its update", index);

@@ -11,7 +11,8 @@ namespace mplan {
 // Follows each bucket's weights through a schedule: they are gathered before they are used, and
 // then nothing but the bucket's own update changes them or their optimizer state.
 //
-// Within a schedule, a bucket's state only moves on: sharded, whole, updated.
+// Within a schedule, a bucket's state only moves on: sharded, whole, updated. A fully sharded bucket is
+// never whole. Only its gathers read it, and `Dataflow` follows their copies.
 class Weights {
  public:
   explicit Weights(const Rank& rank);

@@ -4,6 +4,7 @@
 
 #include "runtime/checkpoint/floats.h"
 #include "schema/segments.h"
+#include "schema/state.h"
 
 namespace mplan {
 namespace {
@@ -114,7 +115,7 @@ void StateLoader::Load(std::string_view role, const Shapes& stored, const ReadBo
     const View shard = executor_[TensorOf(bucket, role)];
     if (!shard) continue;
     const View weights = executor_[bucket.weights()];
-    const int64_t shard_start = rank_.Coordinate(bucket.shard_axis()) * shard.elements();
+    const int64_t shard_start = rank_.Coordinate(ShareAxis(rank_.program(), bucket)) * shard.elements();
     for (const HeldBox& held : HeldBoxes(rank_, bucket, 0, shard.elements(), kStagedElements)) {
       if (!stored.contains(held.parameter->name())) continue;
       const std::span<float> values = std::span(values_).first(held.box.elements());

@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/floats.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "schema/segments.h"
+#include "schema/state.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -72,7 +73,7 @@ void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
     Scatter(rank, bucket, Download(device, master, 0, master.elements()), "weights/", 1, tensors);
     if (!loss_scale || rank.plan().parameters(static_cast<int>(bucket.pieces(0).parameter())).gradient_free())
       continue;
-    const int64_t first = rank.Coordinate(bucket.shard_axis()) * master.elements();
+    const int64_t first = rank.Coordinate(ShareAxis(rank.program(), bucket)) * master.elements();
     Scatter(rank, bucket, Download(device, executor[bucket.gradients()], first, master.elements()),
             "gradients/", *loss_scale, tensors);
   }

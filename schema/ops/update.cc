@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "schema/ops/definition.h"
+#include "schema/state.h"
 
 namespace mplan::definitions {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 void CheckInitialize(const pb::Initialize& op, const Checker& c) {
   if (std::cmp_greater_equal(op.bucket(), c.program().buckets_size())) c.Refuse("names no bucket");
   const pb::Bucket& bucket = c.program().buckets(static_cast<int>(op.bucket()));
-  const double shards = op.shard_only() ? c.Members(bucket.shard_axis()) : 1;
+  const double shards = op.shard_only() ? c.Members(ShareAxis(c.program(), bucket)) : 1;
   c.Is(op.out(), {c.Float(op.out()).dtype, 1, c[bucket.weights()].elements() / shards});
 }
 

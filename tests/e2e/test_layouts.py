@@ -265,6 +265,18 @@ FEATURES |= {
 }
 
 
+FSDP = {"fsdp": True, "bucket_elements": 5000}
+FEATURES |= {
+    "fsdp": ("gpt2", 2, FSDP),
+    "fsdp-one-bucket": ("llama", 2, {"fsdp": True, "train.recompute": "full"}),
+    "hsdp-context": ("few-kv", 4, FSDP | {"optimizer_instances": 2, "context": 2}),
+    "fsdp-tensor": ("gpt2", 4, FSDP | {"tensor": 2, "tensor_overlap": True, "train.recompute": "selective"}),
+    "fsdp-zero-bubble": ("gpt2", 4, FSDP | {"pipeline": 2, "schedule": "zero-bubble"}),
+    "fsdp-delta-net": ("packed-hybrid", 2, FSDP),
+    "fsdp-experts": ("shared-gpt2", 8, FSDP | {"expert": 2, "pipeline": 2, "virtual_stages": 2}),
+}
+
+
 def layout(gpus, keys):
     return {"cluster.gpus_per_node": gpus} | {k if "." in k else f"parallel.{k}": v for k, v in keys.items()}
 
@@ -283,6 +295,7 @@ def random_layout(seed, folder):
             "context_inner": draw.choice([1, 2]),
             "order": draw.choice(["tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp"]),
             "distributed_optimizer": draw.random() < 0.7,
+            "fsdp": draw.random() < 0.4,
             "optimizer_instances": draw.choice([1, 2]),
             "bucket_elements": draw.choice([1000, 10**6]),
             "train.micro_batch": draw.choice([1, 2, 4]),

@@ -10,6 +10,7 @@
 #include "compiler/ops/ops.h"
 #include "compiler/passes/passes.h"
 #include "compiler/passes/state/buckets.h"
+#include "compiler/passes/state/fsdp.h"
 #include "schema/state.h"
 #include "schema/workspace.h"
 
@@ -34,6 +35,7 @@ class UpdateWriter {
     // From the back, so that no insertion moves the place of the next.
     for (size_t bucket = contents_.size(); bucket-- > 0;) ReduceDuringBackward(bucket);
     for (size_t bucket = 0; bucket < contents_.size(); ++bucket) GatherDuringForward(bucket);
+    ShardFully(module_, contents_, rank_.buckets);
     SetUp();
     Update();
     if (module_.Evaluates() && Members(pb::WORLD) > 1) {
@@ -46,6 +48,7 @@ class UpdateWriter {
   int Members(pb::Axis axis) const { return GroupSize(module_.plan, axis); }
 
   TensorId Shard(size_t bucket, TensorId flat) {
+    if (contents_[bucket].kind.fully_sharded) return flat;
     const pb::Axis axis = rank_.buckets[bucket].shard_axis();
     return tensors_.ColumnShare(flat, axis, Members(axis));
   }
@@ -65,7 +68,7 @@ class UpdateWriter {
 
   void ReduceDuringBackward(size_t index) {
     const Replicas replicas = ReplicasOf(contents_[index].kind);
-    if (Members(replicas.all) == 1) return;
+    if (Members(replicas.all) == 1 || contents_[index].kind.fully_sharded) return;
     const pb::Bucket& bucket = rank_.buckets[index];
     const TensorId shard = Shard(index, bucket.gradients());
     const OpPlace place = contents_[index].complete;
@@ -86,7 +89,7 @@ class UpdateWriter {
   // The gradient that is complete last belongs to the weights that are needed first.
   void GatherDuringForward(size_t index) {
     const pb::Bucket& bucket = rank_.buckets[index];
-    if (bucket.shard_axis() == pb::AXIS_NONE) return;
+    if (bucket.shard_axis() == pb::AXIS_NONE || contents_[index].kind.fully_sharded) return;
     Code gather;
     Builder b(module_, gather);
     CommunicateInto(b.Named(Name(index, "gather")), pb::Collective::ALL_GATHER, bucket.shard_axis(),

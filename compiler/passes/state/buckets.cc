@@ -77,7 +77,7 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
     if (group == groups.end())
       throw std::logic_error("no parameter group takes " + module.tensors.buffer(weight->value).name());
     const Type gradient = module.tensors.TypeOf(weight->gradient);
-    const BucketClass kind = {
+    BucketClass kind = {
         .stage = place.stage,
         .group = &*group,
         .of_experts = weight->experts > 0,
@@ -88,6 +88,7 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
         .gradient_free = weight->gradient_free,
         .weight_type = module.tensors.tensor(weight->value).dtype(),
         .gradient_type = gradient.dtype};
+    kind.fully_sharded = parallel.fsdp && ShardAxis(module, kind) != pb::AXIS_NONE;
     const auto [entry, is_new] = open.try_emplace(kind, OpenBucket{.index = buckets.size()});
     if (is_new) buckets.push_back({.kind = kind});
     buckets[entry->second.index].weights.push_back(weight);
@@ -99,6 +100,16 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
   }
   std::ranges::stable_sort(buckets, {}, &BucketContents::complete);
   return buckets;
+}
+
+std::vector<int64_t> WeightStarts(const BucketContents& contents, const pb::Bucket& bucket) {
+  std::vector<int64_t> starts;
+  int piece = 0;
+  for (const Weight* weight : contents.weights) {
+    starts.push_back(static_cast<int64_t>(bucket.pieces(piece).offset()));
+    piece += static_cast<int>(weight->pieces.size());
+  }
+  return starts;
 }
 
 pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t number) {
@@ -114,10 +125,9 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
     for (const pb::Axis axis : CopyAxes(module, contents.kind)) bucket.add_copied_over(axis);
   }
 
-  std::vector<int64_t> starts;
   int64_t length = 0;
   for (const Weight* weight : contents.weights) {
-    starts.push_back(length = RoundUp(length, kAlignedElements));
+    length = RoundUp(length, kAlignedElements);
     for (const pb::Piece& piece : weight->pieces) {
       pb::Piece& placed = *bucket.add_pieces() = piece;
       placed.set_offset(length);
@@ -131,16 +141,19 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
                         pb::Buffer::Space space = pb::Buffer::DEVICE) {
     return tensors.New(fmt::format("bucket.{}.{}", number, role), {dtype, 1, elements}, kind, space);
   };
-  bucket.set_weights(flat("weights", contents.kind.weight_type, length, pb::Buffer::WEIGHT));
-  bucket.set_gradients(flat("gradients", contents.kind.gradient_type, length, pb::Buffer::GRADIENT));
+  const int64_t held = contents.kind.fully_sharded ? length / shards : length;
+  bucket.set_weights(flat("weights", contents.kind.weight_type, held, pb::Buffer::WEIGHT));
+  bucket.set_gradients(flat("gradients", contents.kind.gradient_type, held, pb::Buffer::GRADIENT));
   bucket.set_master(!HasMasterCopy(module.spec, contents.kind)
-                        ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), shards)
+                        ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), held / (length / shards))
                         : flat("master", pb::F32, length / shards, pb::Buffer::OPTIMIZER));
   for (const StateSpec& spec : contents.kind.group->optimizer.state) {
     pb::State& state = *bucket.add_state();
     state.set_name(spec.name);
     state.set_tensor(flat(spec.name, spec.dtype, length / shards, pb::Buffer::OPTIMIZER, spec.space));
   }
+  if (contents.kind.fully_sharded) return bucket;
+  const std::vector<int64_t> starts = WeightStarts(contents, bucket);
   for (size_t i = 0; i < starts.size(); ++i) {
     tensors.MoveInto(contents.weights[i]->value, bucket.weights(), starts[i]);
     tensors.MoveInto(contents.weights[i]->gradient, bucket.gradients(), starts[i]);

@@ -22,6 +22,7 @@ struct BucketClass {
   bool summed_over_tensor_ranks = false;
   bool on_two_stages = false;
   bool gradient_free = false;
+  bool fully_sharded = false;  // FSDP
   pb::DType weight_type = pb::F32;
   pb::DType gradient_type = pb::F32;
   auto operator<=>(const BucketClass&) const = default;
@@ -57,7 +58,11 @@ struct BucketContents {
 std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
                                         const std::vector<ParameterGroup>& groups);
 
-// Allocates a bucket's flat tensors, and makes its weights and gradients views of them.
+// Where each of a bucket's weights starts in it, in elements.
+std::vector<int64_t> WeightStarts(const BucketContents& contents, const pb::Bucket& bucket);
+
+// Allocates a bucket's flat tensors. Unless it is fully sharded, its weights and gradients become views of
+// them.
 pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t number);
 
 }  // namespace mplan

@@ -171,6 +171,8 @@ std::vector<Case> LayoutCases() {
       {"needs-setting", "4:23",
        "cluster.nodes = 2\n[parallel]\noptimizer_instances = 2\ndistributed_optimizer = false",
        "need the distributed optimizer"},
+      {"needs-setting", "4:8", "cluster.nodes = 2\n[parallel]\nfsdp = true\ndistributed_optimizer = false",
+       "FSDP needs the distributed optimizer"},
       {"stage-layers", "3:21", "cluster.nodes = 12\nparallel.pipeline = 12", "the model has 8"},
       {"stage-layers", "4:16", "cluster.nodes = 3\n[parallel]\nstage_layers = [4, 4]\npipeline = 3",
        "lists 2"},

@@ -121,6 +121,7 @@ void AddLayout(std::vector<Case>& cases) {
        {"pipeline", "2"},
        {"context", "2"},
        {"distributed_optimizer", "false"},
+       {"fsdp", "true"},
        {"optimizer_instances", "2"},
        {"bucket_elements", "1000"},
        {"net", "Socket"},

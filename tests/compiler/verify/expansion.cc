@@ -4,6 +4,7 @@
 #include <bitset>
 #include <cmath>
 #include <deque>
+#include <functional>
 #include <map>
 
 #include "schema/operands.h"
@@ -46,6 +47,8 @@ class Arena {
     return rank_.program().buffers(static_cast<int>(TensorOf(id).buffer()));
   }
   bool Lasts(TensorId id) const { return BufferOf(id).lifetime() == pb::Buffer::RUN; }
+  // FSDP's short-lived gradients have numbers too.
+  bool HasNumbers(TensorId id) const { return Lasts(id) || BufferOf(id).name().ends_with("whole_gradients"); }
 
   std::span<double> Numbers(TensorId id) {
     const pb::Tensor& tensor = TensorOf(id);
@@ -153,7 +156,11 @@ class Player {
       for (size_t j = 0; j < i; ++j)
         Require(!Conflict(group[i], group[j]), "races in its group", *group[i].op);
       Touch(group[i]);
-      if (!group[i].op->has_collective()) Count(group[i]);
+      if (!group[i].op->has_collective()) {
+        Count(group[i]);
+      } else if (const pb::Collective& op = group[i].op->collective(); !arena.Lasts(op.out())) {
+        RequireFresh(op.x(), *group[i].op);
+      }
       queue.pop_front();
     }
   }
@@ -276,7 +283,9 @@ class Player {
     for (const pb::Bucket& bucket : rank.program().buckets()) {
       if (arena.TensorOf(bucket.gradients()).buffer() != arena.TensorOf(gradients).buffer()) continue;
       const std::span<double> taken = arena.Numbers(gradients);
-      const int64_t start = taken.data() - arena.Numbers(bucket.gradients()).data();
+      const int64_t start = IsFullySharded(rank.program(), bucket)
+                                ? rank.Coordinate(bucket.shard_axis()) * std::ssize(taken)
+                                : taken.data() - arena.Numbers(bucket.gradients()).data();
       for (const pb::Piece& piece : bucket.pieces()) {
         const bool twice =
             tied && parameters[static_cast<int>(piece.parameter())].name().starts_with("embedding");
@@ -301,20 +310,30 @@ class Player {
       CheckGradients(op, op.adam_w().gradients());
       Require(prepared_ == steps_ + 1, "is not prepared", op);
     }
+    if (op.has_add() && arena.Lasts(op.add().out())) {
+      std::ranges::transform(arena.Numbers(op.add().x()), arena.Numbers(op.add().residual()),
+                             arena.Numbers(op.add().out()).begin(), std::plus());
+      return;
+    }
     for (const Operand& operand : Operands(op)) {
-      if (!arena.Lasts(operand.tensor) || operand.tensor == FindState(rank.program(), kStepState)) continue;
+      if (!arena.HasNumbers(operand.tensor) || operand.tensor == FindState(rank.program(), kStepState))
+        continue;
       if (operand.field->use == pb::SUM) {
         Sum(launch, operand.tensor);
       } else if (operand.writes && op.has_quantize()) {
         std::ranges::fill(arena.Numbers(operand.tensor), steps_);
       } else if (operand.writes) {
         for (double& number : arena.Numbers(operand.tensor)) number = op.has_adam_w() ? number + 1 : 0;
-      } else if (arena.BufferOf(operand.tensor).kind() == pb::Buffer::WEIGHT) {
-        const auto weights = arena.Numbers(operand.tensor);
-        Require(std::ranges::count(weights, steps_) == std::ssize(weights), "uses another step's weights",
-                op);
+      } else {
+        RequireFresh(operand.tensor, op);
       }
     }
+  }
+
+  void RequireFresh(TensorId id, const pb::Op& op) {
+    if (arena.BufferOf(id).kind() != pb::Buffer::WEIGHT) return;
+    const auto weights = arena.Numbers(id);
+    Require(std::ranges::count(weights, steps_) == std::ssize(weights), "uses another step's weights", op);
   }
 
   int schedule_ = 0;
@@ -393,14 +412,14 @@ class World {
                     own.kind() != pb::Collective::ALL_TO_ALL,
                 "is not in place", op);
       }
-      if (!arena.Lasts(other.x())) continue;
+      if (!arena.HasNumbers(other.x())) continue;
       int64_t i = gathers ? k * size : 0;
       for (const double number : arena.Numbers(other.x())) result[i++] += number;
     }
     for (int k = 0; k < std::ssize(group); ++k) {
       Player& member = players_[group[k]];
       const TensorId out = member.queue.front().op->collective().out();
-      if (member.arena.Lasts(out))
+      if (member.arena.HasNumbers(out))
         std::copy_n(result.begin() + (scatters ? k * part : 0), scatters ? part : whole,
                     member.arena.Numbers(out).begin());
       member.Advance();

@@ -48,8 +48,10 @@ std::string RandomLayout(Dice& dice) {
   set("parallel.tensor_overlap", sequence && dice.OneIn(3));
   set("parallel.context_inner", context > 1 ? dice.Of({1, 2, context}) : 1);
   set("parallel.order", dice.Of({"tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp"}));
-  if (set("parallel.distributed_optimizer", !dice.OneIn(4)))
+  if (set("parallel.distributed_optimizer", !dice.OneIn(4))) {
     set("parallel.optimizer_instances", dice.Of({1, 1, 2, data}));
+    set("parallel.fsdp", dice.OneIn(2));
+  }
   set("parallel.bucket_elements", dice.Of({1, 3000, 1000000}));
 
   const int chunks = set("parallel.virtual_stages", pipeline > 1 ? dice.Of({1, 1, 1, 2, 3}) : 1);
@@ -291,6 +293,8 @@ INSTANTIATE_TEST_SUITE_P(
         "parallel.bucket_elements=3000 train.precision=fp32 train.eval_steps=1",
         "cluster.gpus_per_node=4 parallel.tensor=2 parallel.sequence=false model.kv_heads=1 model.layers=1 "
         "parallel.distributed_optimizer=false model.position=learned",
+        "cluster.gpus_per_node=4 parallel.fsdp=true parallel.optimizer_instances=2 model.layers=1 "
+        "parallel.bucket_elements=3000 train.global_batch=12 train.eval_steps=1",
         "cluster.gpus_per_node=2 parallel.pipeline=2 parallel.virtual_stages=2 model.layers=4 "
         "train.global_batch=6",
         "cluster.gpus_per_node=3 parallel.pipeline=3 parallel.schedule=zero-bubble model.layers=3 "
