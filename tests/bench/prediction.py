@@ -17,6 +17,7 @@ from pathlib import Path
 from fit_efficiencies import PublishedRun, report_fit
 from programs import BIN, BUILD
 
+SHARDED = ("zero1", "fsdp", "hsdp")
 PROFILES = {"H100": "dgx-h100", "A100": "dgx-a100"}
 GPT_BLOCK = {
     "model.norm": "layernorm",
@@ -43,8 +44,8 @@ def settings_of(row: Row, micro_batch: int, virtual_stages: int) -> Settings:
     """What a row leaves blank is filled in by the same rules for every model."""
     if row["gpu"][:4] not in PROFILES:
         raise UnsupportedError("no profile for the GPU")
-    if row["dp_mode"] in ("fsdp", "hsdp"):
-        raise UnsupportedError("fully sharded weights")
+    if row["recompute"] == "some layers":
+        raise UnsupportedError("it does not say how many layers are recomputed")
     is_recent = row["gpu"].startswith("H100")
     gpus_per_node = int(row["gpus_per_node"] or 8)
     settings: Settings = {
@@ -63,13 +64,16 @@ def settings_of(row: Row, micro_batch: int, virtual_stages: int) -> Settings:
         "parallel.context": int(row["cp"]),
         "parallel.pipeline": int(row["pp"]),
         "parallel.virtual_stages": virtual_stages,
-        "parallel.distributed_optimizer": row["dp_mode"] == "zero1" if row["dp_mode"] else is_recent,
+        "parallel.distributed_optimizer": row["dp_mode"] in SHARDED if row["dp_mode"] else is_recent,
         "train.steps": 1,
         "train.micro_batch": micro_batch,
         "train.global_batch": int(row["global_batch"]),
         "train.recompute": row["recompute"] or "none",
         "train.precision": row["precision"] if row["precision"] not in ("", "16-bit") else "bf16",
     }
+    if row["dp_mode"] in ("fsdp", "hsdp"):
+        instances = int(row["gpus"]) // gpus_per_node if row["dp_mode"] == "hsdp" else 1
+        settings |= {"parallel.fsdp": True, "parallel.optimizer_instances": instances}
     if row["arch"] == "gpt":
         settings |= GPT_BLOCK
     if int(row["tp"]) > 1:
@@ -138,6 +142,8 @@ def main() -> None:
             error = predicted / measured_seconds(row) - 1
             errors[gpu].append(error)
             kind = f"{gpu} {'fp8' if row['precision'] == 'fp8' else '16-bit'}"
+            if row["dp_mode"] in ("fsdp", "hsdp"):
+                kind = f"{gpu} FSDP"
             errors[kind].append(error)
             errors[f"{kind} {row['set']}"].append(error)
             if kind == "H100 16-bit":
