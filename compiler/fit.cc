@@ -29,7 +29,7 @@ std::vector<Change> Simplifications(const Spec& spec) {
   const ParallelSpec& parallel = spec.parallel;
   std::vector<Change> changes;
   if (!parallel.distributed_optimizer) changes.push_back({"parallel.distributed_optimizer=true"});
-  if (spec.train.precision == Precision::kFp8 && spec.train.keep_fp8_weights)
+  if (spec.train.precision == Precision::kFp8 && spec.train.keep_fp8_weights && !parallel.fsdp)
     changes.push_back({"train.keep_fp8_weights=false"});
   if (parallel.optimizer_instances > 1) changes.push_back({"parallel.optimizer_instances=1"});
   if (parallel.tensor > 1 && !parallel.sequence) changes.push_back({"parallel.sequence=true"});

@@ -97,9 +97,10 @@ void KeyTable::DeclareTraining() {
   Add("train.keep_fp8_weights", train.keep_fp8_weights,
       "Cast the weights once a step, for 2 more bytes each, and not in every micro-batch.")
       .Changes(Effect::kNone)
-      .DefaultFrom({"parallel.fsdp"}, "`true`, but `false` with FSDP",
-                   [this] { return !spec_.parallel.fsdp; })
-      .Needs({"fp8", {"train.precision"}, [&train] { return train.precision == Precision::kFp8; }});
+      .Default(true)
+      .Needs({"fp8, without FSDP", {"train.precision", "parallel.fsdp"}, [this] {
+                return spec_.train.precision == Precision::kFp8 && !spec_.parallel.fsdp;
+              }});
   Add("train.recompute", train.recompute,
       "Activation checkpointing: what the backward pass computes again. `auto` is as little as fits.")
       .Changes(Effect::kNone)

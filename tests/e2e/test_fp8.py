@@ -29,7 +29,6 @@ LAYOUTS = {
     "one-rank": ({}, 1, {}),
     "small-memory": (SMALL_MEMORY, 2, {}),
     "fsdp": (SMALL_MEMORY, 2, {"parallel.fsdp": True, "parallel.bucket_elements": 5000}),
-    "fsdp-kept-casts": ({}, 2, {"parallel.fsdp": True, "train.keep_fp8_weights": True}),
     "tensor": (GPT2_BLOCK, 2, {"parallel.tensor": 2, "parallel.sequence": False}),
     "sequence-few-kv": ({"model.kv_heads": 2}, 4, {"parallel.tensor": 4, "train.recompute": "selective"}),
     "tensor-overlap": (

@@ -203,7 +203,7 @@ Layers FindLayers(Module& module) {
   for (const Weight& weight : module.weights) {
     if (!IsInFp8(weight)) continue;
     Layer layer{.index = std::ssize(layers) / 2, .weight = weight.value};
-    if (module.spec.train.keep_fp8_weights) {
+    if (module.spec.train.keep_fp8_weights && !module.spec.parallel.fsdp) {
       const std::string name = tensors.buffer(weight.value).name();
       const Type type = Narrowed(module, weight.value, layer, Role::kWeight);
       layer.kept = tensors.New(name + "8", type, pb::Buffer::WEIGHT);

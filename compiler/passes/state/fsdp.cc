@@ -39,7 +39,6 @@ struct Stay {
   size_t last = 0;
   TensorId whole = kNoTensor;
   std::map<int64_t, TensorId> views;  // By their starts.
-  bool only_in_first_micro_batch = true;
 };
 
 class Rewriter {
@@ -107,7 +106,6 @@ class Rewriter {
     pb::Op& op = code_[place].op;
     Stay& stay = StayAt(place, home);
     stay.last = place;
-    stay.only_in_first_micro_batch &= op.when() == pb::Op::FIRST_MICRO_BATCH;
     const auto [view, is_new] = stay.views.try_emplace(home.start);
     if (is_new) {
       const Type type = tensors_.TypeOf(operand.tensor);
@@ -132,11 +130,8 @@ class Rewriter {
     }
     const pb::Bucket& bucket = buckets_[stay.bucket];
     Builder b = At(before_, place, Name(stay.bucket, "gather"));
-    pb::Op& op =
-        CommunicateInto(b, pb::Collective::ALL_GATHER, bucket.shard_axis(), bucket.weights(), stay.whole);
-    op.set_stream(kDataStream);
-    // As for FP8 weights whose casts serve the whole step.
-    if (stay.only_in_first_micro_batch) op.set_when(pb::Op::FIRST_MICRO_BATCH);
+    CommunicateInto(b, pb::Collective::ALL_GATHER, bucket.shard_axis(), bucket.weights(), stay.whole)
+        .set_stream(kDataStream);
   }
 
   TensorId ShareOf(const Stay& sum) {
