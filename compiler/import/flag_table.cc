@@ -139,6 +139,9 @@ constexpr FlagRow kRows[] = {
     ForExperts(Copy("expert-tensor-parallel-size=", "parallel.expert_tensor")),
     Switch("use-distributed-optimizer use-torch-fsdp2 use-megatron-fsdp zero-stage=0",
            "parallel.distributed_optimizer", "true", "false"),
+    Derive("data-parallel-sharding-strategy=", "parallel.fsdp",
+           "On with `--use-torch-fsdp2`, with `--zero-stage` 2 or 3, and with `--use-megatron-fsdp` unless "
+           "this flag leaves the gradients whole."),
     Copy("num-distributed-optimizer-instances=1", "parallel.optimizer_instances"),
     Copy("ddp-bucket-size=", "parallel.bucket_elements"),
     Derive("distributed-timeout-minutes=10", "parallel.timeout_seconds", "Times 60."),
@@ -255,7 +258,7 @@ constexpr FlagRow kRows[] = {
              "It only qualifies `--first-last-layers-bf16`."),
     Harmless("make-vocab-size-divisible-by= pad-vocab-size-to=", "Padding stays out of the softmax here."),
     Harmless(
-        "cp-comm-type* create-moe-param-group data-parallel-sharding-strategy= ddp-average-in-collective "
+        "cp-comm-type* create-moe-param-group ddp-average-in-collective "
         "DDP-impl= ddp-num-buckets= ddp-pad-buckets-for-high-nccl-busbw deepspeed "
         "defer-embedding-wgrad-compute delay-wgrad-compute disable-gloo-process-groups distributed-backend= "
         "fsdp-double-buffer fsdp-manual-registration local-rank= moe-enable-deepep "

@@ -43,6 +43,21 @@ void TranslateStages(const Translation& run) {
   run.draft.Set(key, stages, run.Because("pipeline-model-parallel-size"));
 }
 
+// FSDP stands in for ZeRO-2 too, since only it shards the gradients.
+void TranslateFsdp(const Translation& run) {
+  const auto value_of = [&run](std::string_view name, std::string_view otherwise) {
+    const GivenFlag* flag = run.flags.Find(name);
+    return flag != nullptr ? std::string_view(flag->values[0]) : otherwise;
+  };
+  const auto shard_if = [&run](std::string_view name, bool shards_gradients) {
+    if (run.flags.Has(name) && shards_gradients) run.draft.Parse("parallel.fsdp", "true", run.Because(name));
+  };
+  shard_if("use-torch-fsdp2", true);
+  shard_if("use-megatron-fsdp",
+           value_of("data-parallel-sharding-strategy", "optim_grads_params").starts_with("optim_grads"));
+  shard_if("zero-stage", value_of("zero-stage", "") == "2" || value_of("zero-stage", "") == "3");
+}
+
 void TranslateLayout(const Translation& run) {
   Draft& draft = run.draft;
   constexpr std::string_view kChunk = "num-layers-per-virtual-pipeline-stage";
@@ -67,6 +82,7 @@ void TranslateLayout(const Translation& run) {
     draft.Parse("parallel.timeout_seconds", FormatValue(*minutes * 60),
                 run.Because("distributed-timeout-minutes"));
   if (draft.Integer("parallel.tensor") == 1) draft.Erase("parallel.sequence");
+  TranslateFsdp(run);
 }
 
 void TranslateBatches(const Translation& run) {

@@ -126,6 +126,10 @@ TRANSLATIONS = {
         "model.moe.top_k": None,
         "parallel.distributed_optimizer": True,
     },
+    "--use-megatron-fsdp": {"parallel.fsdp": True},
+    "--use-megatron-fsdp --data-parallel-sharding-strategy optim": {"parallel.fsdp": False},
+    "--use-torch-fsdp2": {"parallel.fsdp": True},
+    "--deepspeed --zero-stage 3": {"parallel.fsdp": True},
     "--num-experts 4": {"model.moe.router_bias": True},
     MOE: {"model.moe.router_bias": False},
     "--num-key-value-heads 2 --use-rotary-position-embeddings --rotary-position-embeddings-theta 500": {
