@@ -31,6 +31,7 @@ std::vector<Change> Simplifications(const Spec& spec) {
   if (!parallel.distributed_optimizer) changes.push_back({"parallel.distributed_optimizer=true"});
   if (spec.train.precision == Precision::kFp8 && spec.train.keep_fp8_weights && !parallel.fsdp)
     changes.push_back({"train.keep_fp8_weights=false"});
+  if (parallel.fsdp) changes.push_back({"parallel.bucket_elements=1000000"});
   if (parallel.optimizer_instances > 1) changes.push_back({"parallel.optimizer_instances=1"});
   if (parallel.tensor > 1 && !parallel.sequence) changes.push_back({"parallel.sequence=true"});
   if (!parallel.stage_layers.empty()) changes.push_back({"parallel.stage_layers="});

@@ -18,6 +18,15 @@ Condition Replicated(const Spec& spec) {
           }};
 }
 
+Condition Shardable(const Spec& spec) {
+  return {"more copies of some weights than `parallel.optimizer_instances`",
+          LayoutKeys() + KeyList{"parallel.optimizer_instances"}, [&spec] {
+            const int64_t instances = spec.parallel.optimizer_instances;
+            return DataParallelSize(spec) * spec.parallel.context > instances ||
+                   (spec.model.moe.experts > 0 && ExpertDataParallelSize(spec) > instances);
+          }};
+}
+
 Condition ExpertsSpread(const ParallelSpec& parallel) {
   return {"`parallel.expert` or `parallel.expert_tensor` above 1",
           {"parallel.expert", "parallel.expert_tensor"},
@@ -163,7 +172,7 @@ void KeyTable::DeclareCommunication() {
       "FSDP, or ZeRO-3: shard the weights and gradients over the replicas too. With `optimizer_instances`, "
       "HSDP.")
       .Default(false)
-      .Needs(Replicated(spec_), false)
+      .Needs(Shardable(spec_), false)
       .KnownAs("use_torch_fsdp2 use_megatron_fsdp zero3 hsdp");
   Add("parallel.optimizer_instances", parallel.optimizer_instances,
       "Whole copies of the sharded optimizer state.")

@@ -6,6 +6,7 @@
 
 #include "schema/kernel_support.h"
 #include "schema/nccl_memory.h"
+#include "schema/state.h"
 #include "support/units.h"
 
 namespace mplan {
@@ -51,6 +52,13 @@ bool Fits(const pb::Plan& plan) { return NeededBytes(plan) <= static_cast<int64_
 
 bool FitsWithMargin(const pb::Plan& plan) {
   return NeededBytes(plan) + kMarginBytes <= static_cast<int64_t>(plan.device_bytes());
+}
+
+bool UsesFsdp(const pb::Plan& plan) {
+  return std::ranges::any_of(plan.programs(), [](const pb::Program& program) {
+    return std::ranges::any_of(
+        program.buckets(), [&program](const pb::Bucket& bucket) { return IsFullySharded(program, bucket); });
+  });
 }
 
 }  // namespace mplan

@@ -36,4 +36,7 @@ bool Fits(const pb::Plan& plan);
 inline constexpr int64_t kMarginBytes = int64_t{1} << 30;
 bool FitsWithMargin(const pb::Plan& plan);
 
+// Whether some rank keeps only shards of its weights and gradients.
+bool UsesFsdp(const pb::Plan& plan);
+
 }  // namespace mplan

@@ -4,7 +4,6 @@
 
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
-#include "schema/state.h"
 #include "support/units.h"
 
 namespace mplan {
@@ -61,11 +60,9 @@ std::string Remedy(const pb::Plan& plan, const StepTime& step, Activity activity
                  ? "keep `parallel.expert` x `parallel.expert_tensor` within a node"
                  : "lower `parallel.expert_tensor` or `parallel.expert`";
     case Activity::kData:
-      if (std::ranges::any_of(plan.programs(0).buckets(), [&plan](const pb::Bucket& bucket) {
-            return IsFullySharded(plan.programs(0), bucket);
-          }))
-        return "FSDP moves the weights in every micro-batch; raise `train.micro_batch` or "
-               "`parallel.optimizer_instances`";
+      if (UsesFsdp(plan))
+        return "FSDP moves the weights in every micro-batch, which more tokens in each hide, or "
+               "`parallel.optimizer_instances` keeps within fewer nodes";
       return "only the first and the last micro-batch hide it; raise `train.micro_batch` or "
              "`train.global_batch`, or split the model further";
     case Activity::kPipeline: return "use fewer `parallel.virtual_stages`, or a shorter pipeline";

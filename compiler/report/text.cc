@@ -25,10 +25,10 @@ std::string Counted(int64_t count, std::string_view one, std::string_view many) 
 std::string Layout(const pb::Plan& plan) {
   const int64_t world = WorldSize(plan);
   if (world == 1) return "1 GPU";
-  return fmt::format("{} GPUs on {}: tensor {} x context {} x pipeline {} x data {}", FormatCount(world),
+  return fmt::format("{} GPUs on {}: tensor {} x context {} x pipeline {} x data {}{}", FormatCount(world),
                      Counted(world / plan.placement().gpus_per_node(), "node", "nodes"),
                      GroupSize(plan, pb::TENSOR), GroupSize(plan, pb::CONTEXT), GroupSize(plan, pb::PIPELINE),
-                     GroupSize(plan, pb::DATA));
+                     GroupSize(plan, pb::DATA), UsesFsdp(plan) ? ", with FSDP" : "");
 }
 
 std::string Experts(const pb::Plan& plan) {

@@ -511,3 +511,11 @@ def test_a_prediction_says_when_it_lacks_the_documents_length():
     assert "mean_length" in mplan("explain", *packed).stdout
     assert "mean_length" not in mplan("explain", *packed, "--set=data.documents.mean_length=900").stdout
     assert "mean_length" not in mplan("explain", "llama3-8b").stdout
+
+
+def test_fsdp_is_named_where_it_shards_and_warned_of_where_it_does_not():
+    fsdp = ["llama3-8b", "--set=parallel.fsdp=true"]
+    assert "with FSDP" in mplan("explain", *fsdp).stdout
+    idle = mplan("explain", *fsdp, "--set=parallel.optimizer_instances=8")
+    assert "with FSDP" not in idle.stdout
+    assert "[no-effect]" in idle.stderr
