@@ -21,8 +21,8 @@ TEST(KernelSupport, UsualPlansHaveNoFallback) {
        {"", "model.ffn_hidden=64 train.precision=fp8", "model.qk_norm=true train.deterministic=true",
         "cluster.gpus_per_node=8 parallel.tensor=2 parallel.context=2 parallel.pipeline=2",
         "cluster.gpus_per_node=2 parallel.context=2 model.attention_dropout=0.1",
-        "cluster.gpus_per_node=2 parallel.context=2 data.documents.end_token=7 "
-        "data.documents.reset_attention=true",
+        ("cluster.gpus_per_node=2 parallel.context=2 data.documents.end_token=7 "
+         "data.documents.reset_attention=true"),
         "model.seq_length=12 data.documents.end_token=7 data.documents.reset_attention=true",
         "cluster.gpus_per_node=2 model.moe.experts=4 model.bias=true parallel.expert=2"}) {
     pb::Plan plan = TinyPlan(layout);

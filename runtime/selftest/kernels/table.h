@@ -46,7 +46,7 @@ inline const std::vector<pb::DType> kHalves = {pb::BF16, pb::F16};
 inline constexpr Shape kRows{72, 904};
 inline constexpr Options kEverything{.addend = true, .bias = true, .dropout = 0.1F, .layer_norm = true};
 
-inline auto Expecting(Expectation expected) {
+inline auto Expecting(const Expectation& expected) {
   return [expected](Device& gpu, const Case& c) { return Faults(gpu, c, expected); };
 }
 
