@@ -16,7 +16,7 @@ mplan_library(mplan_compiler
           job/container.cc job/directives.cc job/plan_copy.cc job/script.cc job/shell.cc
           report/advice.cc report/compare.cc report/html.cc report/json.cc report/text.cc report/toml.cc
           report/trace.cc report/tuning.cc
-          tune/bounds.cc tune/layouts.cc tune/pins.cc tune/search.cc tune/sketch.cc
+          tune/bounds.cc tune/layouts.cc tune/part_cost.cc tune/pins.cc tune/search.cc tune/sketch.cc
   PUBLIC mplan_config mplan_schema
   PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 include("${PROJECT_SOURCE_DIR}/cmake/EmbedPage.cmake")

@@ -29,6 +29,7 @@ std::string DescribeLayout(const Trial& trial) {
       parts.push_back(fmt::format("layers {}", fmt::join(parallel.stage_layers, "+")));
   }
   parts.push_back(fmt::format("data {}", parallel.data));
+  if (parallel.fsdp) parts.emplace_back("FSDP");
   if (parallel.expert > 1) parts.push_back(fmt::format("expert {}", parallel.expert));
   if (parallel.expert_tensor > 1) parts.push_back(fmt::format("expert tensor {}", parallel.expert_tensor));
   parts.push_back(fmt::format("micro-batch {}", trial.spec.train.micro_batch));

@@ -6,17 +6,11 @@
 
 #include "compiler/compile.h"
 #include "compiler/config/layer_specs.h"
-#include "compiler/cost/block_time.h"
 #include "compiler/cost/memory.h"
 #include "compiler/ir/flops.h"
-#include "compiler/ir/uses.h"
 #include "compiler/pipeline/stage_layers.h"
 #include "schema/nccl_memory.h"
-#include "schema/operands.h"
-#include "schema/ops/traits.h"
-#include "schema/state.h"
 #include "schema/tensor.h"
-#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -24,6 +18,8 @@ namespace {
 // A stage's ops are fused, overlapped and packed a little differently from a short model's.
 constexpr double kTimeMargin = 0.998;
 constexpr double kActivationMargin = 0.99;
+// A cast to one FP8 copy moves three bytes a weight, and one to both copies four.
+constexpr double kOneCast = 0.75;
 
 // A rank holds the micro-batches of its warm-up, and one more.
 std::vector<int64_t> LeastSlots(const Layout& layout, int micro_batches) {
@@ -62,6 +58,21 @@ double LeastSeconds(const Layout& layout, const std::vector<StageSketch>& stages
   return seconds;
 }
 
+// Under FSDP, each micro-batch gathers the weights, casts them for FP8, starts its gradients afresh and
+// reduces them. The transfers slow the arithmetic. Both they and the casts may be free beside other
+// transfers.
+StageSketch WithFsdp(const StageSketch& stage, const PartCost& cost, double second_gather,
+                     double interference) {
+  const auto exposed = [&cost](double seconds) { return std::max(0.0, seconds - cost.side_seconds); };
+  const auto pass = [&](double work, double traffic) {
+    return std::max(traffic, work + exposed(kOneCast * cost.cast_seconds) + interference * exposed(traffic));
+  };
+  const double backward = pass(stage.backward - stage.first_saving, second_gather + stage.reduce);
+  return {.forward = pass(stage.forward, stage.gather),
+          .backward = backward,
+          .weight_gradients = backward - pass(stage.backward - stage.weight_gradients, second_gather)};
+}
+
 ModelFlops FlopsOfDistinctLayers(const Config& config) {
   Spec spec = config.spec;
   spec.model = WithLayers(spec.model, DistinctLayers(spec.model));
@@ -71,18 +82,6 @@ ModelFlops FlopsOfDistinctLayers(const Config& config) {
 }
 
 }  // namespace
-
-PartCost PartCost::Plus(const PartCost& other, double times) const {
-  return {.seconds = seconds + times * other.seconds,
-          .forward_seconds = forward_seconds + times * other.forward_seconds,
-          .gemm_seconds = gemm_seconds + times * other.gemm_seconds,
-          .weight_gradient_seconds = weight_gradient_seconds + times * other.weight_gradient_seconds,
-          .first_saving = first_saving + times * other.first_saving,
-          .weight_bytes = weight_bytes + times * other.weight_bytes,
-          .gradient_bytes = gradient_bytes + times * other.gradient_bytes,
-          .optimizer_bytes = optimizer_bytes + times * other.optimizer_bytes,
-          .activation_bytes = activation_bytes + times * other.activation_bytes};
-}
 
 FamilyBounds::FamilyBounds(Config config, const Hardware& hardware)
     : config_(std::move(config)), hardware_(hardware) {
@@ -115,34 +114,11 @@ PartCost FamilyBounds::MeasureModel(std::vector<LayerSpec> layers, Recompute rec
   Config config = config_;
   config.spec.model = WithLayers(config.spec.model, std::move(layers));
   config.spec.train.recompute = recompute;
-  // Its traffic depends on the pipeline, and leaving it out keeps the bound low enough.
-  config.spec.parallel.fsdp = false;
   const pb::Plan plan = Compile(config);
-  const pb::Program& program = plan.programs(0);
-  BlockTimer timer(plan, hardware_);
-  const pb::Block& both_passes = program.blocks(0);
-  const BlockTime usual = timer.Time(program, both_passes, {});
-  const BlockTime first = timer.Time(program, both_passes, {.first = true});
-  const ArenaUse use = MeasureArena(program);
   // A pipeline has other groups, for which NCCL may need less.
   room_bytes_ = static_cast<double>(plan.device_bytes()) - static_cast<double>(plan.reserve_bytes()) +
                 static_cast<double>(NcclBytes(plan) - kMarginBytes);
-  double forward_seconds = 0;
-  double weight_gradient_seconds = 0;
-  for (const TimedOp& op : usual.ops) {
-    if (Writes(*op.op, FindState(program, kLossTotal))) forward_seconds = op.start;
-    if (IsGemm(TraitsOf(*op.op).cost) && op.op->accumulation() != pb::Op::OVERWRITE)
-      weight_gradient_seconds += op.end - op.start;
-  }
-  return {.seconds = usual.seconds,
-          .forward_seconds = forward_seconds,
-          .gemm_seconds = usual.breakdown[Activity::kGemm],
-          .weight_gradient_seconds = weight_gradient_seconds,
-          .first_saving = usual.breakdown[Activity::kGemm] - first.breakdown[Activity::kGemm],
-          .weight_bytes = static_cast<double>(use.weights),
-          .gradient_bytes = static_cast<double>(use.gradients),
-          .optimizer_bytes = static_cast<double>(use.optimizer),
-          .activation_bytes = static_cast<double>(use.activations)};
+  return CostOf(plan, hardware_);
 }
 
 const FamilyBounds::Parts& FamilyBounds::PartsWith(Recompute recompute) {
@@ -181,24 +157,32 @@ std::vector<PartCost> FamilyBounds::Stages(const Layout& layout, int64_t whole_l
   if (layout.pipeline == 1) ends = usual.ends;
   ends.activation_bytes = 0;
   stages.back() = stages.back().Plus(ends);
+  stages.back().scratch_bytes = std::min(usual.ends.activation_bytes, whole.ends.activation_bytes);
   return stages;
+}
+
+double FamilyBounds::StateBytes(const Layout& layout, const PartCost& stage) const {
+  const Spec& spec = config_.spec;
+  const auto optimizer_growth =
+      static_cast<double>(spec.parallel.distributed_optimizer ? layout.pipeline : 1);
+  double bytes = stage.weight_and_gradient_bytes + stage.optimizer_bytes * optimizer_growth;
+  if (!layout.fsdp) return bytes;
+  bytes -= stage.cast_bytes;
+  for (const WeightKind kind : {kDenseWeights, kExpertWeights}) {
+    const auto [weights, gradients] = stage.replicated.at(kind);
+    bytes -= (weights + gradients) * (1 - 1.0 / ShardGroup(layout, spec, kind).members);
+  }
+  return bytes;
 }
 
 bool FamilyBounds::MayFit(const Layout& layout, const std::vector<PartCost>& stages,
                           const std::vector<int64_t>& slots) const {
-  const auto optimizer_growth =
-      static_cast<double>(config_.spec.parallel.distributed_optimizer ? layout.pipeline : 1);
-  const ParallelSpec& parallel = config_.spec.parallel;
-  // Experts can have more replicas than the other weights.
-  const int64_t replicas = parallel.data / layout.pipeline * layout.context *
-                           (config_.spec.model.moe.experts > 0 ? layout.tensor : 1);
-  const auto shards = static_cast<double>(parallel.fsdp ? replicas : 1);
+  bool has_room_to_work = false;
   for (int64_t rank = 0; rank < layout.pipeline; ++rank) {
     double bytes = 0;
     double slot_bytes = 0;
     for (int64_t stage = rank; stage < std::ssize(stages); stage += layout.pipeline) {
-      bytes += (stages[stage].weight_bytes + stages[stage].gradient_bytes) / shards +
-               stages[stage].optimizer_bytes * optimizer_growth;
+      bytes += StateBytes(layout, stages[stage]);
       // Beside what its layers keep, a slot holds the output and the gradients that pass between stages.
       const double passed_bytes = (stage == 0 ? 2 : 3) * MessageBytes(layout);
       // The last stage needs no slot for them, as its backward pass follows at once.
@@ -209,8 +193,9 @@ bool FamilyBounds::MayFit(const Layout& layout, const std::vector<PartCost>& sta
     if (rank + 1 == layout.pipeline)
       activation_bytes = std::max(activation_bytes, stages.back().activation_bytes);
     if (bytes + kActivationMargin * activation_bytes > room_bytes_) return false;
+    has_room_to_work |= bytes + kActivationMargin * stages.back().scratch_bytes <= room_bytes_;
   }
-  return true;
+  return has_room_to_work;
 }
 
 StageSketch FamilyBounds::Sketch(const Layout& layout, const PartCost& stage) const {
@@ -219,18 +204,20 @@ StageSketch FamilyBounds::Sketch(const Layout& layout, const PartCost& stage) co
                         .weight_gradients = stage.weight_gradient_seconds,
                         .first_saving = stage.first_saving};
   const Spec& spec = config_.spec;
-  const int64_t members = spec.parallel.data / layout.pipeline * layout.context;
-  // Anything but one ring over all replicas, within its block, is taken to be free.
-  if (members == 1 || spec.model.moe.experts > 0 || !spec.parallel.distributed_optimizer ||
-      spec.parallel.fsdp || spec.parallel.optimizer_instances > 1 ||
-      hardware_.efficiencies.replicas_in_background)
+  if (!spec.parallel.distributed_optimizer || (!layout.fsdp && hardware_.efficiencies.replicas_in_background))
     return sketch;
-  const int64_t fewest_nodes = CeilDiv(members, CeilDiv(spec.cluster.gpus_per_node, layout.tensor));
-  const Spread spread = {static_cast<int>(members), static_cast<int>(fewest_nodes)};
-  sketch.gather = LeastCollectiveSeconds(pb::Collective::ALL_GATHER, spread, stage.weight_bytes, hardware_);
-  sketch.reduce =
-      LeastCollectiveSeconds(pb::Collective::REDUCE_SCATTER, spread, stage.gradient_bytes, hardware_);
-  return sketch;
+  for (const WeightKind kind : {kDenseWeights, kExpertWeights}) {
+    const Spread group = ShardGroup(layout, spec, kind);
+    const auto [weights, gradients] = stage.replicated.at(kind);
+    // Experts' gradients are never deferred, so their reduction may come earlier than the sketch has it.
+    if (group.members == 1 || weights <= 0 || (kind == kExpertWeights && !layout.fsdp)) continue;
+    sketch.gather += LeastCollectiveSeconds(pb::Collective::ALL_GATHER, group, weights, hardware_);
+    sketch.reduce += LeastCollectiveSeconds(pb::Collective::REDUCE_SCATTER, group, gradients, hardware_);
+  }
+  if (!layout.fsdp) return sketch;
+  // Without a pipeline, some of the weights stay for the backward pass, and in a small model all.
+  const double second_gather = layout.pipeline > 1 ? sketch.gather : 0;
+  return WithFsdp(sketch, stage, second_gather, hardware_.efficiencies.interference);
 }
 
 double FamilyBounds::MessageBytes(const Layout& layout) const {

@@ -8,24 +8,10 @@
 #include "compiler/config/config.h"
 #include "compiler/cost/hardware.h"
 #include "compiler/ir/module.h"
+#include "compiler/tune/part_cost.h"
 #include "compiler/tune/sketch.h"
 
 namespace mplan {
-
-// What a part of the model takes on one rank, for one micro-batch.
-struct PartCost {
-  double seconds = 0;
-  double forward_seconds = 0;
-  double gemm_seconds = 0;
-  double weight_gradient_seconds = 0;
-  double first_saving = 0;  // The first micro-batch does not read the gradients.
-  double weight_bytes = 0;
-  double gradient_bytes = 0;
-  double optimizer_bytes = 0;
-  double activation_bytes = 0;
-
-  PartCost Plus(const PartCost& other, double times = 1) const;
-};
 
 struct Bound {
   double seconds = 0;
@@ -36,7 +22,7 @@ struct Bound {
 // kind, and the same with one more of that kind.
 class FamilyBounds {
  public:
-  // `config` has the family's shortest valid pipeline. The hardware must outlive it.
+  // `config` has the family's shortest valid pipeline, and no FSDP. The hardware must outlive it.
   FamilyBounds(Config config, const Hardware& hardware);
 
   // The closer bound plays the layout's schedule, and takes a hundred times as long.
@@ -51,6 +37,7 @@ class FamilyBounds {
   PartCost MeasureModel(std::vector<LayerSpec> layers, Recompute recompute);
   const Parts& PartsWith(Recompute recompute);
   std::vector<PartCost> Stages(const Layout& layout, int64_t whole_layers);
+  double StateBytes(const Layout& layout, const PartCost& stage) const;
   bool MayFit(const Layout& layout, const std::vector<PartCost>& stages,
               const std::vector<int64_t>& slots) const;
   StageSketch Sketch(const Layout& layout, const PartCost& stage) const;

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "compiler/config/run_length.h"
+#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -53,6 +54,17 @@ LayoutFamily Pipelines(Layout layout, const Spec& spec, const Layout& wanted) {
     const int64_t most_chunks = std::max(kMostVirtualStages, wanted.virtual_stages);
     for (int64_t chunks = 2; chunks <= std::min(most_chunks, spec.model.layers / pipeline); ++chunks)
       add(PipelineSchedule::kInterleaved, chunks);
+  }
+  return family;
+}
+
+LayoutFamily WithFsdp(const LayoutFamily& pipelines, const Spec& spec) {
+  LayoutFamily family = pipelines;
+  if (!spec.parallel.distributed_optimizer) return family;
+  for (Layout layout : pipelines) {
+    layout.fsdp = ShardGroup(layout, spec, kDenseWeights).members > 1 ||
+                  ShardGroup(layout, spec, kExpertWeights).members > 1;
+    if (layout.fsdp) family.push_back(layout);
   }
   return family;
 }
@@ -109,7 +121,17 @@ Layout LayoutOf(const Spec& spec) {
           .pipeline = parallel.pipeline,
           .virtual_stages = parallel.virtual_stages,
           .schedule = parallel.schedule,
+          .fsdp = parallel.fsdp,
           .recompute = spec.train.recompute};
+}
+
+Spread ShardGroup(const Layout& layout, const Spec& spec, WeightKind kind) {
+  if (kind == kExpertWeights && spec.model.moe.experts == 0) return {};
+  const int64_t stride = kind == kDenseWeights ? layout.tensor : layout.expert * layout.expert_tensor;
+  const int64_t members =
+      CeilDiv(spec.cluster.Gpus(), stride * layout.pipeline * spec.parallel.optimizer_instances);
+  return {.members = static_cast<int>(members),
+          .nodes = static_cast<int>(CeilDiv(members, CeilDiv(spec.cluster.gpus_per_node, stride)))};
 }
 
 std::vector<LayoutFamily> LayoutFamilies(const Spec& spec, const Layout& wanted) {
@@ -120,8 +142,8 @@ std::vector<LayoutFamily> LayoutFamilies(const Spec& spec, const Layout& wanted)
       for (const int64_t micro_batch :
            Divisors(spec.train.global_batch, std::max(most_samples, wanted.micro_batch))) {
         layout.micro_batch = micro_batch;
-        if (LayoutFamily family = Pipelines(layout, spec, wanted); !family.empty())
-          families.push_back(std::move(family));
+        if (const LayoutFamily pipelines = Pipelines(layout, spec, wanted); !pipelines.empty())
+          families.push_back(WithFsdp(pipelines, spec));
       }
     }
   }
@@ -153,6 +175,7 @@ std::vector<std::string> OverridesFor(const Layout& layout, const Spec& spec) {
   set("parallel.schedule", kSchedules.at(static_cast<size_t>(layout.schedule)));
   if (layout.virtual_stages > 1) set("parallel.micro_batch_group", layout.pipeline);
   if (!spec.parallel.stage_layers.empty()) set("parallel.stage_layers", "");
+  if (layout.fsdp || spec.parallel.fsdp) set("parallel.fsdp", layout.fsdp);
   set("train.micro_batch", layout.micro_batch);
   set("train.recompute", kRecomputation.at(static_cast<size_t>(layout.recompute)));
   return overrides;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compiler/config/spec.h"
+#include "compiler/cost/network.h"
 
 namespace mplan {
 
@@ -21,12 +22,20 @@ struct Layout {
   int64_t pipeline = 1;
   int64_t virtual_stages = 1;
   PipelineSchedule schedule{};
+  bool fsdp = false;
   Recompute recompute{};
 };
 
 Layout LayoutOf(const Spec& spec);
 
-// Layouts that run a layer in the same way and differ in their pipeline, the shortest first.
+// Dense weights and experts have different replicas.
+enum WeightKind : uint8_t { kDenseWeights, kExpertWeights, kWeightKinds };
+
+// The replicas of one optimizer instance, on the fewest nodes that they can have.
+Spread ShardGroup(const Layout& layout, const Spec& spec, WeightKind kind);
+
+// Layouts that run a layer in the same way, and differ in their pipeline and in FSDP. The shortest comes
+// first.
 using LayoutFamily = std::vector<Layout>;
 
 // For the spec's model, cluster and global batch. None of them recomputes. The sizes of `wanted` are among

@@ -32,6 +32,7 @@ constexpr std::array kPinnable = {
     Pin<&Layout::schedule>("parallel.schedule"),
     Pin<&Layout::expert>("parallel.expert"),
     Pin<&Layout::expert_tensor>("parallel.expert_tensor"),
+    Pin<&Layout::fsdp>("parallel.fsdp"),
     Pin<&Layout::micro_batch>("train.micro_batch"),
 };
 

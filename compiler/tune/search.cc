@@ -19,6 +19,7 @@
 #include "compiler/cost/time.h"
 #include "compiler/tune/bounds.h"
 #include "support/error.h"
+#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -175,7 +176,7 @@ class Search {
 
   void MeasureFamily(size_t family) {
     for (const Layout& layout : families_[family]) {
-      if (layout.schedule != PipelineSchedule::kOneForwardOneBackward) continue;
+      if (layout.schedule != PipelineSchedule::kOneForwardOneBackward || layout.fsdp) continue;
       if (std::optional<Config> config = Load(layout)) {
         bounds_[family].emplace(*std::move(config), hardware_);
         return;
@@ -224,6 +225,14 @@ class Search {
   }
 
   std::optional<Trial> Try(const Layout& layout) const {
+    if (layout.recompute == Recompute::kAuto) {
+      // Finding the least recomputation takes many compilations, and one shows whether any can do.
+      Layout leanest = layout;
+      leanest.recompute = Recompute::kFull;
+      std::optional<Trial> trial = Try(leanest);
+      if (!trial || static_cast<double>(trial->needed_bytes) > spec_.cluster.gpu_memory_gib * kGiB)
+        return trial;
+    }
     const std::optional<Config> config = Load(layout);
     if (!config) return std::nullopt;
     Trial trial = TryConfig(*config, hardware_);

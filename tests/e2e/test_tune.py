@@ -64,12 +64,15 @@ def every_layout():
     for tensor, context, pipeline, micro_batch in itertools.product([1, 2, 4], repeat=4):
         if tensor * context * pipeline not in range(micro_batch, 5):
             continue
-        for (schedule, chunks), overlap, recompute in itertools.product(
-            schedules[: 3 if pipeline > 1 else 1], {False, tensor > 1}, ["none", "selective", "auto", "full"]
+        for (schedule, chunks), overlap, fsdp, recompute in itertools.product(
+            schedules[: 3 if pipeline > 1 else 1],
+            {False, tensor > 1},
+            {False, pipeline < 4},
+            ["none", "selective", "auto", "full"],
         ):
             if schedule != "zero-bubble" or recompute == "none":
                 parallel = {"tensor": tensor, "context": context, "pipeline": pipeline, "schedule": schedule}
-                parallel |= {"virtual_stages": chunks, "tensor_overlap": overlap}
+                parallel |= {"virtual_stages": chunks, "tensor_overlap": overlap, "fsdp": fsdp}
                 yield {f"parallel.{key}": value for key, value in parallel.items()} | {
                     "train.micro_batch": micro_batch,
                     "train.recompute": recompute,
@@ -99,8 +102,20 @@ def assert_wins_exhaustive_search(folder, settings, layouts):
         {"cluster.gpu_memory_gib": 5.5},
         SMALL_MEMORY | {"cluster.network_gbit_per_s": 50},
         MEASURED,
+        {"train.precision": "fp8", "cluster.network_gbit_per_s": 100},
+        {"train.precision": "fp8", "cluster.gpu_memory_gib": 5.5, "train.global_batch": 16},
+        {"parallel.optimizer_instances": 2, "parallel.fsdp": True, "cluster.network_gbit_per_s": 100},
     ],
-    ids=["roomy", "slow network", "little memory", "bf16 gradients", "measured"],
+    ids=[
+        "roomy",
+        "slow network",
+        "little memory",
+        "bf16 gradients",
+        "measured",
+        "fp8",
+        "tight fp8",
+        "instances",
+    ],
 )
 def test_the_winner_is_that_of_an_exhaustive_search(hardware, tmp_path):
     assert_wins_exhaustive_search(tmp_path, SMALL | hardware, every_layout())
@@ -143,6 +158,7 @@ def test_so_it_is_with_mla_gated_delta_net_and_prediction(tmp_path):
         {"parallel.tensor": 2, "train.micro_batch": 2},
         {"parallel.pipeline": 2, "parallel.schedule": "zero-bubble"},
         {"train.recompute": "full"},
+        {"parallel.fsdp": True, "parallel.tensor": 1},
         {"train.recompute": "selective", "parallel.context": 2},
     ],
     ids=",".join,
@@ -153,6 +169,19 @@ def test_the_winner_is_the_best_of_those_with_the_pinned_keys(pinned, tmp_path):
     _, best = tune(config, *sets(pinned), "--pin", ",".join(pinned), folder=tmp_path)
     assert_holds(best["config"], pinned)
     assert best["step_seconds"] == min(each["step_seconds"] for each in reports)
+
+
+def test_fsdp_is_chosen_where_it_spares_a_split_and_dropped_where_it_costs(tmp_path):
+    arguments = ["llama2-13b", "--set=cluster.nodes=1", "--set=train.global_batch=64"]
+    arguments += ['--set=data.paths=["text"]', "--set=checkpoint.dir=saves"]
+    text, winner = tune(*arguments, folder=tmp_path)
+    assert winner["config"]["parallel"]["fsdp"]
+    assert "FSDP" in text.splitlines()[3]
+    assert (
+        winner["step_seconds"] < tune(*arguments, "--pin=parallel.fsdp", folder=tmp_path)[1]["step_seconds"]
+    )
+    slow = SMALL | {"parallel.fsdp": True, "cluster.network_gbit_per_s": 25, "train.global_batch": 64}
+    assert not tune(write_config(tmp_path, slow), folder=tmp_path)[1]["config"]["parallel"].get("fsdp")
 
 
 PACKED = {"data.documents.end_token": 1, "data.documents.reset_attention": True}
