@@ -130,15 +130,37 @@ SearchResult SearchFewestNodes(const ConfigSource& source, const Spec& spec, con
   return found;
 }
 
-SearchResult Search(const ConfigSource& source, const Spec& spec, const TuneOptions& options) {
+Clock::time_point Deadline(double seconds) {
+  if (seconds <= 0) return Clock::time_point::max();
+  return Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+SearchResult Search(const ConfigSource& source, const Spec& spec, const TuneOptions& options,
+                    Clock::time_point deadline) {
   ProgressLine line;
-  SearchOptions search = {.count = options.top,
-                          .pins = options.pins,
-                          .show_progress = [&line](const SearchResult& so_far) { line.Show(so_far); }};
-  if (options.seconds > 0)
-    search.deadline =
-        Clock::now() + std::chrono::ceil<Clock::duration>(std::chrono::duration<double>(options.seconds));
+  const SearchOptions search = {.count = options.top,
+                                .pins = options.pins,
+                                .deadline = deadline,
+                                .show_progress = [&line](const SearchResult& so_far) { line.Show(so_far); }};
   return options.fewest_nodes ? SearchFewestNodes(source, spec, search) : SearchLayouts(source, spec, search);
+}
+
+// These change the numerics, so the user has to choose them. Each is added to those before it.
+void SuggestSmallMemory(ConfigSource source, const Spec& spec, const Pins& pins, Clock::time_point deadline) {
+  const OptimizerSpec& optimizer = spec.optimizer;
+  std::vector<std::string> added;
+  for (const auto& [is_open, setting] :
+       {std::pair(optimizer.state_precision != Storage::kBf16, "optimizer.state_precision=bf16"),
+        std::pair(optimizer.master_weights, "optimizer.master_weights=false"),
+        std::pair(optimizer.gradient_precision != Storage::kBf16, "optimizer.gradient_precision=bf16")}) {
+    if (!is_open) continue;
+    source.overrides.push_back(added.emplace_back(setting));
+    if (SearchLayouts(source, spec, {.stop_at_first = true, .pins = pins, .deadline = deadline}).best.empty())
+      continue;
+    fmt::print(stderr, "mplan: note: a layout fits with `--set {}`, which changes the numerics\n",
+               fmt::join(added, " --set "));
+    return;
+  }
 }
 
 [[noreturn]] void RefuseEmpty(const SearchResult& result, const Spec& spec, const TuneOptions& options) {
@@ -213,7 +235,8 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
   if (!spec) return kExitFailed;
   if (config) spec->train.global_batch = RunningBatch(*spec, spec->train.global_batch);
 
-  SearchResult result = Search(source, *spec, options);
+  const Clock::time_point deadline = Deadline(options.seconds);
+  SearchResult result = Search(source, *spec, options, deadline);
   const std::optional<Trial> own =
       config ? std::optional(TryConfig(*config, HardwareOf(spec->cluster))) : std::nullopt;
   // The config's own layout may be one that the search leaves out.
@@ -227,6 +250,7 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
   }
   if (result.best.empty()) {
     if (!config) PrintDiagnostics(diagnostics);
+    if (!result.timed_out && result.layouts > 0) SuggestSmallMemory(source, *spec, options.pins, deadline);
     RefuseEmpty(result, *spec, options);
   }
   if (result.timed_out)

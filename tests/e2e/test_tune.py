@@ -184,6 +184,18 @@ def test_fsdp_is_chosen_where_it_spares_a_split_and_dropped_where_it_costs(tmp_p
     assert not tune(write_config(tmp_path, slow), folder=tmp_path)[1]["config"]["parallel"].get("fsdp")
 
 
+@pytest.mark.parametrize(("gib", "options"), [(6.3, 1), (5.5, 2), (4.8, 3)])
+def test_small_memory_options_are_only_suggested(gib, options, tmp_path):
+    one_gpu = {"cluster.nodes": 1, "cluster.gpus_per_node": 1, "cluster.gpu_memory_gib": gib}
+    config = write_config(tmp_path, SMALL | one_gpu)
+    refusal = run("mplan", "tune", config, UNLIMITED, "-o", tmp_path / "best.toml", status=1).stderr
+    assert not (tmp_path / "best.toml").exists()
+    suggested = re.search("a layout fits with `(.*)`, which changes the numerics", refusal)[1].split()
+    assert suggested.count("--set") == options
+    run("mplan", "tune", config, UNLIMITED, *suggested)
+    run("mplan", "tune", config, UNLIMITED, *suggested[:-2], status=1)
+
+
 PACKED = {"data.documents.end_token": 1, "data.documents.reset_attention": True}
 
 
