@@ -53,10 +53,6 @@ class UpdateWriter {
     return tensors_.ColumnShare(flat, axis, Members(axis));
   }
 
-  static std::string Name(size_t bucket, std::string_view action) {
-    return fmt::format("bucket.{}.{}", bucket, action);
-  }
-
   // Puts collectives before the instruction at `place`. They run beside the code, in one micro-batch.
   static void InsertBeside(Code& code, size_t place, Code collectives, pb::Op::When when) {
     for (Instruction& instruction : collectives) {
@@ -75,7 +71,7 @@ class UpdateWriter {
     Code& code = module_.stages[place.stage].training.code;
     Code reductions;
     Builder b(module_, reductions);
-    b.Named(Name(index, "reduce")).Enter(code[place.op].layer, code[place.op].phase);
+    b.Named(NameInBucket(index, "reduce")).Enter(code[place.op].layer, code[place.op].phase);
     if (bucket.shard_axis() == pb::AXIS_NONE) {
       CommunicateInto(b, pb::Collective::ALL_REDUCE, replicas.all, shard, shard);
     } else {
@@ -92,7 +88,7 @@ class UpdateWriter {
     if (bucket.shard_axis() == pb::AXIS_NONE || contents_[index].kind.fully_sharded) return;
     Code gather;
     Builder b(module_, gather);
-    CommunicateInto(b.Named(Name(index, "gather")), pb::Collective::ALL_GATHER, bucket.shard_axis(),
+    CommunicateInto(b.Named(NameInBucket(index, "gather")), pb::Collective::ALL_GATHER, bucket.shard_axis(),
                     Shard(index, bucket.weights()), bucket.weights());
     Stage& stage = module_.stages[contents_[index].kind.stage];
     for (Code* code : {&stage.training.code, &stage.evaluation.code}) {
@@ -109,7 +105,7 @@ class UpdateWriter {
     for (size_t index = 0; index < rank_.buckets.size(); ++index) {
       const pb::Bucket& bucket = rank_.buckets[index];
       const auto initialize = [&](TensorId out, bool shard_only) {
-        pb::Initialize& op = *b.Named(Name(index, "initialize")).Emit().mutable_initialize();
+        pb::Initialize& op = *b.Named(NameInBucket(index, "initialize")).Emit().mutable_initialize();
         op.set_out(out);
         op.set_bucket(index);
         op.set_shard_only(shard_only);
@@ -117,7 +113,7 @@ class UpdateWriter {
       initialize(bucket.weights(), false);
       if (HasMasterCopy(module_.spec, contents_[index].kind)) initialize(bucket.master(), true);
       // Nothing else writes the gradients' padding, which the norm and the update read.
-      Zero(b.Named(Name(index, "zero")), bucket.gradients());
+      Zero(b.Named(NameInBucket(index, "zero")), bucket.gradients());
       for (const pb::State& state : bucket.state()) Zero(b, state.tensor());
     }
   }
@@ -158,7 +154,7 @@ class UpdateWriter {
     // Every holder of a copy counts a fraction of it, so all ranks can run one program.
     int copies = 1;
     for (const pb::Axis axis : CopyAxes(module_, kind)) copies *= Members(axis);
-    pb::Op& op = b.Named(Name(index, "norm")).Emit();
+    pb::Op& op = b.Named(NameInBucket(index, "norm")).Emit();
     op.set_accumulation(std::exchange(has_squares_, true) ? pb::Op::ADD : pb::Op::OVERWRITE);
     pb::SumSquares& sum = *op.mutable_sum_squares();
     sum.set_x(gradients);
@@ -182,7 +178,7 @@ class UpdateWriter {
       BucketShard shard = {.gradients = Shard(index, bucket.gradients()), .master = bucket.master()};
       if (HasMasterCopy(module_.spec, contents_[index].kind)) shard.weights = Shard(index, bucket.weights());
       for (const pb::State& state : bucket.state()) shard.state.push_back(state.tensor());
-      contents_[index].kind.group->optimizer.update(b.Named(Name(index, "update")), shard);
+      contents_[index].kind.group->optimizer.update(b.Named(NameInBucket(index, "update")), shard);
     }
   }
 

@@ -102,6 +102,10 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
   return buckets;
 }
 
+std::string NameInBucket(size_t bucket, std::string_view name) {
+  return fmt::format("bucket.{}.{}", bucket, name);
+}
+
 std::vector<int64_t> WeightStarts(const BucketContents& contents, const pb::Bucket& bucket) {
   std::vector<int64_t> starts;
   int piece = 0;
@@ -139,13 +143,14 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
 
   const auto flat = [&](std::string_view role, pb::DType dtype, int64_t elements, pb::Buffer::Kind kind,
                         pb::Buffer::Space space = pb::Buffer::DEVICE) {
-    return tensors.New(fmt::format("bucket.{}.{}", number, role), {dtype, 1, elements}, kind, space);
+    return tensors.New(NameInBucket(number, role), {dtype, 1, elements}, kind, space);
   };
-  const int64_t held = contents.kind.fully_sharded ? length / shards : length;
+  const int64_t held_shards = contents.kind.fully_sharded ? 1 : shards;
+  const int64_t held = length / shards * held_shards;
   bucket.set_weights(flat("weights", contents.kind.weight_type, held, pb::Buffer::WEIGHT));
   bucket.set_gradients(flat("gradients", contents.kind.gradient_type, held, pb::Buffer::GRADIENT));
   bucket.set_master(!HasMasterCopy(module.spec, contents.kind)
-                        ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), held / (length / shards))
+                        ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), held_shards)
                         : flat("master", pb::F32, length / shards, pb::Buffer::OPTIMIZER));
   for (const StateSpec& spec : contents.kind.group->optimizer.state) {
     pb::State& state = *bucket.add_state();

@@ -58,6 +58,9 @@ struct BucketContents {
 std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
                                         const std::vector<ParameterGroup>& groups);
 
+// For its tensors and its ops.
+std::string NameInBucket(size_t bucket, std::string_view name);
+
 // Where each of a bucket's weights starts in it, in elements.
 std::vector<int64_t> WeightStarts(const BucketContents& contents, const pb::Bucket& bucket);
 

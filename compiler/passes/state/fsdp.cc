@@ -3,8 +3,6 @@
 
 #include "compiler/passes/state/fsdp.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <iterator>
 #include <map>
@@ -83,9 +81,6 @@ class Rewriter {
   }
 
   int Members(pb::Axis axis) const { return GroupSize(module_.plan, axis); }
-  static std::string Name(size_t bucket, std::string_view action) {
-    return fmt::format("bucket.{}.{}", bucket, action);
-  }
 
   // The weights that end the forward pass stay for the backward pass, if that follows at once.
   Stay& StayAt(size_t place, const Home& home) {
@@ -97,7 +92,8 @@ class Rewriter {
     const pb::Bucket& bucket = buckets_[home.bucket];
     Type type = tensors_.TypeOf(home.is_gradient ? bucket.gradients() : bucket.weights());
     type.cols *= Members(bucket.shard_axis());
-    const std::string name = Name(home.bucket, home.is_gradient ? "whole_gradients" : "whole_weights");
+    const std::string name =
+        NameInBucket(home.bucket, home.is_gradient ? "whole_gradients" : "whole_weights");
     return stays.emplace_back(Stay{
         .bucket = home.bucket, .first = place, .whole = tensors_.New(name, type, pb::Buffer::WORKSPACE)});
   }
@@ -129,7 +125,7 @@ class Rewriter {
       if (InOneBlock(gathers_[earlier].first, stay.first)) place = std::min(place, gathers_[earlier].first);
     }
     const pb::Bucket& bucket = buckets_[stay.bucket];
-    Builder b = At(before_, place, Name(stay.bucket, "gather"));
+    Builder b = At(before_, place, NameInBucket(stay.bucket, "gather"));
     CommunicateInto(b, pb::Collective::ALL_GATHER, bucket.shard_axis(), bucket.weights(), stay.whole)
         .set_stream(kDataStream);
   }
@@ -141,7 +137,7 @@ class Rewriter {
 
   // Zeros stand for the padding, and for the gradients that another phase finds.
   void Scatter(const Stay& sum) {
-    Builder b = At(after_, sum.last, Name(sum.bucket, "pad"));
+    Builder b = At(after_, sum.last, NameInBucket(sum.bucket, "pad"));
     int64_t written = 0;
     const auto pad_until = [&](int64_t end) {
       if (end > written) Zero(b, tensors_.Columns(sum.whole, written, end - written));
@@ -151,7 +147,7 @@ class Rewriter {
       written = start + Elements(tensors_.tensor(view));
     }
     pad_until(Elements(tensors_.tensor(sum.whole)));
-    CommunicateInto(b.Named(Name(sum.bucket, "reduce")), pb::Collective::REDUCE_SCATTER,
+    CommunicateInto(b.Named(NameInBucket(sum.bucket, "reduce")), pb::Collective::REDUCE_SCATTER,
                     buckets_[sum.bucket].shard_axis(), sum.whole, ShareOf(sum))
         .set_stream(kDataStream);
   }
@@ -164,12 +160,12 @@ class Rewriter {
       if (InOneBlock(sum.last, sums_[later].last)) place = sums_[later].last;
     }
     const TensorId shard = buckets_[sum.bucket].gradients();
-    Builder b = At(after_, place, Name(sum.bucket, "clear"));
+    Builder b = At(after_, place, NameInBucket(sum.bucket, "clear"));
     if (cleared_.insert(sum.bucket).second) {
       Zero(b, shard);
       b.Last().op.set_when(pb::Op::FIRST_MICRO_BATCH);
     }
-    pb::Add& add = *b.Named(Name(sum.bucket, "accumulate")).Emit().mutable_add();
+    pb::Add& add = *b.Named(NameInBucket(sum.bucket, "accumulate")).Emit().mutable_add();
     add.set_x(shard);
     add.set_residual(ShareOf(sum));
     add.set_out(shard);
@@ -178,8 +174,8 @@ class Rewriter {
     const bool is_last =
         std::ranges::find(sums_.rbegin(), sums_.rend(), sum.bucket, &Stay::bucket)->whole == sum.whole;
     if (!is_last || Members(instances) == 1) return;
-    pb::Op& op = CommunicateInto(b.Named(Name(sum.bucket, "reduce_instances")), pb::Collective::ALL_REDUCE,
-                                 instances, shard, shard);
+    pb::Op& op = CommunicateInto(b.Named(NameInBucket(sum.bucket, "reduce_instances")),
+                                 pb::Collective::ALL_REDUCE, instances, shard, shard);
     op.set_stream(kDataStream);
     op.set_when(pb::Op::LAST_MICRO_BATCH);
   }
