@@ -266,6 +266,20 @@ void CheckBlock(const pb::Plan& plan, const pb::Program& program, const pb::Bloc
   }
 }
 
+void CheckStream(const pb::Block& block, const pb::Call& call) {
+  Require(Below(call.stream(), kMaxStreams) && call.after_size() <= (call.stream() == 0 ? kMaxCallWaits : 0),
+          "a call of block `{}` is on stream {}, with {} waits", block.name(), call.stream(),
+          call.after_size());
+  const auto is_plain_collective = [](const pb::Op& op) {
+    return TraitsOf(op).execution == Execution::kCollective && op.stream() == 0 && op.hook() == pb::HOOK_NONE;
+  };
+  const bool fits = IsTransfer(block)
+                        ? call.stream() != 0
+                        : call.stream() == 0 || (RunsOnce(block) && !block.ops().empty() &&
+                                                 std::ranges::all_of(block.ops(), is_plain_collective));
+  Require(fits, "block `{}` cannot run on stream {}", block.name(), call.stream());
+}
+
 // On the folded form, as a damaged one could expand to any length.
 void CheckSchedule(const pb::Program& program, const pb::Schedule& schedule) {
   const uint64_t base = schedule.base_micro_batches();
@@ -276,6 +290,7 @@ void CheckSchedule(const pb::Program& program, const pb::Schedule& schedule) {
                   call.micro_batch() < micro_batches,
               "a schedule calls block {} for micro-batch {} in slot {}, which does not exist", call.block(),
               call.micro_batch(), call.slot());
+      CheckStream(program.blocks(static_cast<int>(call.block())), call);
     }
   };
   check(schedule.warm_up(), base);

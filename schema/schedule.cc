@@ -1,5 +1,6 @@
 #include "schema/schedule.h"
 
+#include <algorithm>
 #include <map>
 
 #include "schema/rank.h"
@@ -51,7 +52,9 @@ std::optional<std::vector<Call>> Expand(const pb::Schedule& schedule, int micro_
       calls.push_back({.block = static_cast<int>(call.block()),
                        .micro_batch = static_cast<int>(call.micro_batch() + shift),
                        .slot = static_cast<int>(call.slot()),
-                       .with_next = call.with_next()});
+                       .with_next = call.with_next(),
+                       .stream = static_cast<int>(call.stream())});
+      std::ranges::copy(call.after(), calls.back().after.begin());
     }
   };
   append(schedule.warm_up(), 0);
@@ -68,7 +71,16 @@ const pb::Schedule& ScheduleFor(const Schedules& schedules, int micro_batches) {
 }
 
 std::vector<Call> CallsFor(const Schedules& schedules, int micro_batches) {
-  return Expand(ScheduleFor(schedules, micro_batches), micro_batches).value();
+  std::vector<Call> calls = Expand(ScheduleFor(schedules, micro_batches), micro_batches).value();
+  for (int index = 0; index < std::ssize(calls); ++index) {
+    for (const int back : calls[index].after) {
+      if (back != 0 && (back < 0 || back > index || calls[index - back].stream == 0))
+        throw Error("call {} of a schedule awaits what is not an earlier call on a side stream", index);
+    }
+    if (index > 0 && calls[index - 1].with_next && calls[index - 1].stream != calls[index].stream)
+      throw Error("call {} of a schedule is on another stream than its group", index);
+  }
+  return calls;
 }
 
 int MicroBatches(const pb::Plan& plan, int64_t samples) {

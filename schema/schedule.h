@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <set>
@@ -51,11 +52,19 @@ inline bool IsTransfer(const pb::Block& block) {
   return block.ops_size() == 1 && block.ops(0).has_transfer();
 }
 
+// Such as the update, or a stage's reductions. All other blocks run for each micro-batch, in its slot.
+inline bool RunsOnce(const pb::Block& block) { return block.phases().empty() && !IsTransfer(block); }
+
+// One for each side stream that calls use.
+inline constexpr int kMaxCallWaits = 2;
+
 struct Call {
   int block = 0;
   int micro_batch = 0;
   int slot = 0;
   bool with_next = false;
+  int stream = 0;
+  std::array<int, kMaxCallWaits> after{};  // So many calls back. 0 stands for none.
 
   Variant VariantAmong(int micro_batches) const {
     return {.first = micro_batch == 0, .last = micro_batch == micro_batches - 1};
@@ -68,7 +77,7 @@ bool Serves(const pb::Schedule& schedule, int micro_batches);
 // A schedule's calls for that many micro-batches, if it serves the count.
 std::optional<std::vector<Call>> Expand(const pb::Schedule& schedule, int micro_batches);
 
-// The first that serves the count, and its calls.
+// The first that serves the count, and its calls. Each wait of those names an earlier side call.
 const pb::Schedule& ScheduleFor(const Schedules& schedules, int micro_batches);
 std::vector<Call> CallsFor(const Schedules& schedules, int micro_batches);
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <utility>
 
 #include "schema/ops/traits.h"
 
@@ -88,9 +87,6 @@ BlockTime BlockTimer::Time(const pb::Program& program, const pb::Block& block, V
     double seconds =
         communicates ? network_.Seconds(program, op) : kernels_.Seconds(program, op, variant.Accumulates(op));
     seconds *= ShareOfSteps(plan_.capture(), op);
-    if (hardware_.efficiencies.replicas_in_background && communicates && op.when() != pb::Op::ALWAYS)
-      (op.when() == pb::Op::FIRST_MICRO_BATCH ? time.gather_seconds : time.reduce_seconds) +=
-          std::exchange(seconds, 0);
     Horizon& stream = streams[op.stream()];
     Horizon ready = stream;
     for (const int awaited : next.after) ready.Reach(time.ops[awaited]);

@@ -62,9 +62,6 @@ struct BlockTime {
   double seconds = 0;
   Breakdown breakdown;  // Adds up to `seconds`.
   std::vector<TimedOp> ops;
-  // With Efficiencies::replicas_in_background, these collectives are no part of the above.
-  double gather_seconds = 0;
-  double reduce_seconds = 0;
 };
 
 // Times the blocks of one plan. The plan and the hardware must outlive it.

@@ -17,7 +17,8 @@ constexpr Efficiencies kMrun = {.gemm = 0.69,
                                 .memory = 0.88,
                                 .link = kLinkEfficiency,
                                 .kernel_seconds = 2e-6,
-                                .interference = 0.15};
+                                .interference = 0.15,
+                                .transfer_interference = 0.15};
 constexpr Efficiencies kMegatron = {.gemm = 0.66,
                                     .fp8_gemm = 0.60,
                                     .attention = 0.83,
@@ -25,7 +26,7 @@ constexpr Efficiencies kMegatron = {.gemm = 0.66,
                                     .link = 0.53,
                                     .kernel_seconds = 2e-6,
                                     .interference = 0.15,
-                                    .replicas_in_background = true};
+                                    .transfer_interference = 0.15};
 
 void AddMeasurements(const pb::Target& target, Hardware& hardware) {
   hardware.measured_device = target.measured_device();

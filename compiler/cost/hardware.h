@@ -17,10 +17,10 @@ struct Efficiencies {
   double memory = 0;
   double link = 0;
   double kernel_seconds = 0;  // What a kernel takes with nothing to do.
-  double interference = 0;    // The share of their speed that kernels lose beside a collective.
-  // Megatron-LM gathers weights ahead of the pass that needs them, and goes on while gradients are
-  // reduced. In mrun, a block ends only when its collectives have.
-  bool replicas_in_background = false;
+  // The share of their speed that kernels lose beside a collective, and beside a pipeline's transfers, which
+  // hold fewer processors.
+  double interference = 0;
+  double transfer_interference = 0;
 };
 
 struct Hardware {

@@ -48,7 +48,7 @@ std::vector<int64_t> LiveBytes(const pb::Program& program, const RankTime& timel
   std::vector<int64_t> most = {live};
   std::map<int, int64_t> held_by_slot;
   for (const TimedCall& call : timeline.calls) {
-    if (call.detail == nullptr) continue;
+    if (call.call.stream != 0) continue;
     int64_t& held = held_by_slot[call.call.slot];
     for (const TimedOp& op : call.detail->ops) {
       if (op.op->stream() != 0) continue;

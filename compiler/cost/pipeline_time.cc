@@ -1,26 +1,38 @@
 #include "compiler/cost/pipeline_time.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
-#include <tuple>
 
+#include "schema/bounds.h"
 #include "support/error.h"
 
 namespace mplan {
 namespace {
 
+// A call on a side stream. It holds its processors from its launch on, also while it waits for its peers.
+struct Beside {
+  double launch = 0;
+  double start = 0;
+  double end = 0;
+  Activity activity{};
+};
+
 // One pipeline rank's way through its calls.
 struct Progress {
   size_t next = 0;
-  size_t posted = 0;  // Calls before this one have told their peers that they are ready.
-  double now = 0;
-  double background = 0;  // When the collectives that run beside the blocks have finished.
+  size_t posted = 0;                       // Calls before this one have told their peers that they are ready.
+  double now = 0;                          // Of the main stream.
+  std::array<double, kMaxStreams> free{};  // When each side stream has finished.
+  std::vector<Beside> running;             // They end after `now`.
 };
 
+// Calls are played in the order of their launches, as the verifier has proved that they can be.
 class Simulation {
  public:
-  Simulation(const std::vector<RankWork>& work, int micro_batches)
+  Simulation(const std::vector<RankWork>& work, int micro_batches, const Efficiencies& efficiencies)
       : work_(work),
+        efficiencies_(efficiencies),
         ranks_(static_cast<int>(work.size())),
         step_{.micro_batches = micro_batches},
         progress_(ranks_) {
@@ -37,16 +49,16 @@ class Simulation {
     for (int rank = 0; rank < ranks_; ++rank) {
       if (progress_[rank].next + 1 != work_[rank].calls.size())
         throw Error("pipeline rank {} never finishes a step; `mplan verify` says why", rank);
-      AwaitBackground(rank);
+      Await(rank);
     }
     const double backward_end = Latest();
     for (int rank = 0; rank < ranks_; ++rank) {
-      IdleUntil(rank, backward_end);
+      WaitUntil(rank, backward_end, Activity::kBubble);
       RunBlock(rank);
     }
     step_.seconds = Latest();
     for (int rank = 0; rank < ranks_; ++rank) {
-      IdleUntil(rank, step_.seconds);
+      WaitUntil(rank, step_.seconds, Activity::kBubble);
       step_.breakdown.Add(step_.ranks[rank].breakdown, 1.0 / ranks_);
     }
     return std::move(step_);
@@ -60,8 +72,6 @@ class Simulation {
     step_.ranks[rank].breakdown[activity] += std::max(0.0, time - now);
     now = std::max(now, time);
   }
-  void IdleUntil(int rank, double time) { WaitUntil(rank, time, Activity::kBubble); }
-  void AwaitBackground(int rank) { WaitUntil(rank, progress_[rank].background, Activity::kData); }
 
   // Returns whether anything happened.
   bool Advance(int rank) {
@@ -69,26 +79,71 @@ class Simulation {
     const size_t next = progress_[rank].next;
     if (next + 1 >= work.calls.size()) return false;
     if (work.messages.contains(work.calls[next].block)) return RunTransfers(rank);
-    RunBlock(rank);
+    work.calls[next].stream == 0 ? RunBlock(rank) : RunCollectives(rank);
     return true;
   }
 
+  // For the waits of the rank's next call. Until the peers of a transfer are ready, that is the bubble.
+  void Await(int rank) {
+    const size_t next = progress_[rank].next;
+    for (const int back : work_[rank].calls[next].after) {
+      if (back == 0) continue;
+      const TimedCall& awaited = step_.ranks[rank].calls[next - back];
+      if (awaited.detail == nullptr) WaitUntil(rank, awaited.start, Activity::kBubble);
+      WaitUntil(rank, awaited.end, awaited.detail == nullptr ? Activity::kPipeline : Activity::kData);
+    }
+  }
+
+  const BlockTime& TimeOf(int rank, const Call& call) {
+    const Variant variant = call.VariantAmong(step_.micro_batches);
+    const auto [entry, is_new] = step_.ranks[rank].blocks.try_emplace({call.block, variant});
+    if (is_new) entry->second = work_[rank].time_block(call.block, variant);
+    return entry->second;
+  }
+
   void RunBlock(int rank) {
+    Await(rank);
     Progress& progress = progress_[rank];
     RankTime& timeline = step_.ranks[rank];
     const Call& call = work_[rank].calls[progress.next++];
-    const Variant variant = call.VariantAmong(step_.micro_batches);
-    const auto [entry, is_new] = timeline.blocks.try_emplace({call.block, variant});
-    BlockTime& time = entry->second;
-    if (is_new) time = work_[rank].time_block(call.block, variant);
-    timeline.calls.push_back({call, progress.now, progress.now + time.seconds, &time});
+    const BlockTime& time = TimeOf(rank, call);
+    const double start = progress.now;
     timeline.breakdown.Add(time.breakdown);
-    // Gathers follow each other from the start of the step, and a reduction starts with its block.
-    progress.background += time.gather_seconds;
-    if (time.reduce_seconds > 0) progress.background = std::max(progress.background, progress.now);
     progress.now += time.seconds;
-    if (time.gather_seconds > 0) AwaitBackground(rank);
-    progress.background += time.reduce_seconds;
+    // Where several run at once, the first to start counts.
+    std::ranges::sort(progress.running, {}, &Beside::launch);
+    double counted = start;
+    for (const Beside& beside : progress.running) {
+      const double share = beside.activity == Activity::kPipeline ? efficiencies_.transfer_interference
+                                                                  : efficiencies_.interference;
+      const double from = std::max(counted, beside.launch);
+      const double shared = std::max(0.0, std::min(beside.end - from, (progress.now - from) / (1 - share)));
+      WaitUntil(rank, progress.now + share * shared, beside.activity);
+      counted = std::max(counted, beside.end);
+    }
+    std::erase_if(progress.running, [&progress](const Beside& beside) { return beside.end <= progress.now; });
+    timeline.calls.push_back({call, start, progress.now, &time});
+  }
+
+  double LaunchTime(int rank) const {
+    const Progress& progress = progress_[rank];
+    return std::max(progress.now, progress.free.at(work_[rank].calls[progress.next].stream));
+  }
+
+  // The rank's calls up to `end` are one piece of work on their stream.
+  void RunBeside(int rank, size_t end, const Beside& beside, const BlockTime* detail) {
+    Progress& progress = progress_[rank];
+    progress.free.at(work_[rank].calls[progress.next].stream) = beside.end;
+    progress.running.push_back(beside);
+    for (; progress.next < end; ++progress.next)
+      step_.ranks[rank].calls.push_back({work_[rank].calls[progress.next], beside.start, beside.end, detail});
+  }
+
+  void RunCollectives(int rank) {
+    const size_t next = progress_[rank].next;
+    const BlockTime& time = TimeOf(rank, work_[rank].calls[next]);
+    const double start = LaunchTime(rank);
+    RunBeside(rank, next + 1, {start, start, start + time.seconds, Activity::kData}, &time);
   }
 
   // A group of transfers moves once all its peers are ready. Sending and receiving go side by side.
@@ -99,29 +154,30 @@ class Simulation {
     while (calls[end - 1].with_next && end < calls.size()) ++end;
     const bool is_new = progress.posted < end;
     progress.posted = end;
+    const double launch = LaunchTime(rank);
     std::map<std::deque<double>*, size_t> awaited;
     double sending = 0;
     double receiving = 0;
     for (size_t i = progress.next; i < end; ++i) {
       const Message& message = work_[rank].messages.at(calls[i].block);
-      if (is_new) postings_[{rank, message.peer, message.sends}].push_back(progress.now);
-      ++awaited[&postings_[{message.peer, rank, !message.sends}]];
       (message.sends ? sending : receiving) += message.seconds;
+      if (message.peer == Message::kAlwaysReady) continue;
+      if (is_new) postings_[{rank, message.peer, message.sends}].push_back(launch);
+      ++awaited[&postings_[{message.peer, rank, !message.sends}]];
     }
     if (std::ranges::any_of(awaited, [](const auto& entry) { return entry.first->size() < entry.second; }))
       return is_new;
+    double start = launch;
     for (const auto& [times, count] : awaited) {
-      IdleUntil(rank, (*times)[count - 1]);
+      start = std::max(start, (*times)[count - 1]);
       times->erase(times->begin(), times->begin() + static_cast<std::ptrdiff_t>(count));
     }
-    const double start = progress.now;
-    WaitUntil(rank, start + std::max(sending, receiving), Activity::kPipeline);
-    for (; progress.next < end; ++progress.next)
-      step_.ranks[rank].calls.push_back({calls[progress.next], start, progress.now});
+    RunBeside(rank, end, {launch, start, start + std::max(sending, receiving), Activity::kPipeline}, nullptr);
     return true;
   }
 
   const std::vector<RankWork>& work_;
+  const Efficiencies& efficiencies_;
   int ranks_;
   StepTime step_;
   std::vector<Progress> progress_;
@@ -131,8 +187,8 @@ class Simulation {
 
 }  // namespace
 
-StepTime PlayStep(const std::vector<RankWork>& ranks, int micro_batches) {
-  return Simulation(ranks, micro_batches).Run();
+StepTime PlayStep(const std::vector<RankWork>& ranks, int micro_batches, const Efficiencies& efficiencies) {
+  return Simulation(ranks, micro_batches, efficiencies).Run();
 }
 
 }  // namespace mplan

@@ -12,6 +12,8 @@ namespace mplan {
 
 // What a transfer block does.
 struct Message {
+  static constexpr int kAlwaysReady = -1;
+
   int peer = 0;
   bool sends = false;
   double seconds = 0;
@@ -23,7 +25,7 @@ struct RankWork {
   std::function<BlockTime(int block, Variant)> time_block;  // Of all other blocks.
 };
 
-// A call's place in time. The gaps between a rank's calls are its bubble.
+// A call's place in time. In the gaps between those of its main stream, a rank waits.
 struct TimedCall {
   Call call;
   double start = 0;
@@ -49,6 +51,6 @@ struct StepTime {
   std::vector<RankTime> ranks;
 };
 
-StepTime PlayStep(const std::vector<RankWork>& ranks, int micro_batches);
+StepTime PlayStep(const std::vector<RankWork>& ranks, int micro_batches, const Efficiencies& efficiencies);
 
 }  // namespace mplan

@@ -54,7 +54,7 @@ StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_
       return timer.Time(program, program.blocks(block), variant);
     };
   }
-  return PlayStep(ranks, micro_batches);
+  return PlayStep(ranks, micro_batches, hardware.efficiencies);
 }
 
 double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_rank, int micro_batches) {

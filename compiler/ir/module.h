@@ -20,6 +20,11 @@ inline constexpr int kBatchLayer = -2;
 inline constexpr int kEmbeddingLayer = -1;
 inline constexpr int kHeadLayer = INT_MAX;
 
+// Streams beside the main one, which is 0.
+inline constexpr uint32_t kDataStream = 1;
+inline constexpr uint32_t kTensorStream = 2;
+inline constexpr uint32_t kPipelineStream = 3;
+
 struct Instruction {
   pb::Op op;
   int layer = kBatchLayer;

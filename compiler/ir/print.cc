@@ -112,9 +112,12 @@ std::string PrintSchedule(const pb::Program& program, std::string_view title, co
                                  schedule.base_micro_batches(), schedule.body_micro_batches());
   const auto part = [&](std::string_view name, const auto& calls) {
     for (const pb::Call& call : calls) {
-      text += fmt::format("    {:<9} {} (micro-batch {}, slot {}){}\n", name,
-                          program.blocks(static_cast<int>(call.block())).name(), call.micro_batch(),
-                          call.slot(), call.with_next() ? " with" : "");
+      text +=
+          fmt::format("    {:<9} {} (micro-batch {}, slot {})", name,
+                      program.blocks(static_cast<int>(call.block())).name(), call.micro_batch(), call.slot());
+      if (call.stream() != 0) text += fmt::format(" on stream {}", call.stream());
+      if (!call.after().empty()) text += fmt::format(" after {} back", fmt::join(call.after(), " and "));
+      text += call.with_next() ? " with\n" : "\n";
     }
   };
   part("warm-up", schedule.warm_up());

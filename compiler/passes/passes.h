@@ -55,8 +55,4 @@ void InsertWaits(Module& module);
 // Gives each program its own tensors, and each buffer its place in the arena.
 void AssignMemory(Module& module);
 
-// Streams beside the main one, which is 0.
-inline constexpr uint32_t kDataStream = 1;
-inline constexpr uint32_t kTensorStream = 2;
-
 }  // namespace mplan

@@ -1,166 +1,96 @@
-// All ranks play their steps in lock step, one a tick. A message normally moves just before the step that
-// needs it, and both of its ends go into the same tick's group of transfers. So the ranks agree on
-// one order of all transfers, and a receiver holds nothing before it has a use for it.
-
 #include "compiler/pipeline/calls.h"
 
 #include <algorithm>
 #include <span>
-#include <stdexcept>
+#include <utility>
+
+#include "compiler/pipeline/lock_step.h"
 
 namespace mplan {
 namespace {
 
-// A call, before it has a slot.
-struct UnplacedCall {
-  int block = kNoBlock;
-  int micro_batch = 0;
-  int chunk = 0;
-  bool with_next = false;
-};
+// The places of the data stream's wait and the pipeline stream's in Call::after.
+constexpr size_t kDataWait = 0;
+constexpr size_t kPipelineWait = 1;
 
-class LockStep {
+// A chunk's micro-batch takes the lowest free slot from its first call to its last. A slot that is sent from
+// stays taken for as long as that may hide a transfer: a receive follows the send on its stream, and a pass
+// would have to wait for it.
+class Slots {
  public:
-  LockStep(const Order& order, const std::vector<StageBlocks>& stages, int micro_batches)
-      : order_(order),
-        stages_(stages),
-        ranks_(static_cast<int>(order.size())),
-        micro_batches_(micro_batches),
-        next_(ranks_),
-        done_(2 * stages.size() * micro_batches),
-        calls_(ranks_),
-        transfers_(ranks_) {}
-
-  std::vector<std::vector<UnplacedCall>> Play() && {
-    std::vector<int> ready;
-    do {
-      ready.clear();
-      for (int rank = 0; rank < ranks_; ++rank) {
-        if (IsReady(rank) && !SendsFirst(rank)) ready.push_back(rank);
-      }
-      for (const int rank : ready) PostTransfers(rank);
-      FlushTransfers();
-      for (const int rank : ready) TakeStep(rank);
-    } while (!ready.empty());
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (next_[rank] < order_[rank].size()) throw std::logic_error("the pipeline's order cannot be played");
+  Slots(const std::vector<Launch>& launches, size_t chunks, int micro_batches)
+      : micro_batches_(micro_batches),
+        last_launch_(chunks * micro_batches),
+        slot_of_(last_launch_.size(), -1) {
+    for (const Launch& launch : launches) {
+      if (launch.HasSlot()) last_launch_[Owner(launch)] = &launch;
     }
-    return std::move(calls_);
+  }
+
+  // For each launch in turn.
+  int Of(const Launch& launch) {
+    if (!launch.HasSlot()) return 0;
+    int& slot = slot_of_[Owner(launch)];
+    if (slot < 0) {
+      slot = static_cast<int>(std::ranges::find(taken_, false) - taken_.begin());
+      taken_.resize(std::max<size_t>(taken_.size(), slot + 1));
+      taken_[slot] = true;
+    }
+    if (last_launch_[Owner(launch)] == &launch) leaving_.push_back(slot);
+    if (launch.role != Launch::kCompute) return slot;
+    for (const int freed : leaving_) taken_[freed] = false;
+    leaving_.clear();
+    return slot;
   }
 
  private:
-  int StageOf(int rank, const Task& task) const { return task.chunk * ranks_ + rank; }
-  const PhaseBlocks& BlocksOf(int stage, const Task& task) const { return stages_[stage].Of(task.phase); }
-  static int Sender(int stage, const Task& task) {
-    return task.phase == Phase::kForward ? stage - 1 : stage + 1;
-  }
-  size_t Key(int stage, const Task& task) const {
-    return (static_cast<size_t>(stage) * micro_batches_ + task.micro_batch) * 2 +
-           (task.phase == Phase::kForward ? 0 : 1);
+  size_t Owner(const Launch& launch) const {
+    return static_cast<size_t>(launch.chunk) * micro_batches_ + launch.micro_batch;
   }
 
-  // The first task of a rank's next step, or of a later one.
-  const Task* Upcoming(int rank, size_t later = 0) const {
-    return next_[rank] + later < order_[rank].size() ? &order_[rank][next_[rank] + later].front() : nullptr;
-  }
-
-  bool IsReady(int rank) const {
-    const auto has_input = [&](const Task& task) {
-      const int stage = StageOf(rank, task);
-      return BlocksOf(stage, task).receive.empty() || done_[Key(Sender(stage, task), task)];
-    };
-    return Upcoming(rank) != nullptr && std::ranges::all_of(order_[rank][next_[rank]], has_input);
-  }
-
-  // Weight gradients only fill idle time. A rank sits a tick out rather than put them before a
-  // message that its neighbour needs as soon as its own weight gradients are done.
-  bool SendsFirst(int rank) const {
-    const auto is = [](const Task* task, Phase phase) { return task != nullptr && task->phase == phase; };
-    if (rank == 0 || !is(Upcoming(rank), Phase::kWeights) || !is(Upcoming(rank - 1), Phase::kWeights))
-      return false;
-    const Task* needy = Upcoming(rank - 1, 1);
-    return is(needy, Phase::kBackward) && done_[Key(StageOf(rank, *needy), *needy)];
-  }
-
-  // From the first rank round to the last. With long groups of micro-batches it is needed many ticks
-  // later, and would hold a whole slot until then. Its receiver has one already, so it moves at once.
-  bool IsReturning(int sender, const Task& task) const {
-    return task.phase == Phase::kBackward && sender > 0 && sender % ranks_ == 0;
-  }
-
-  void Post(int sender, const Task& task) {
-    const int receiver = task.phase == Phase::kForward ? sender + 1 : sender - 1;
-    for (const int block : BlocksOf(sender, task).send)
-      transfers_[sender % ranks_].push_back({block, task.micro_batch, sender / ranks_, true});
-    for (const int block : BlocksOf(receiver, task).receive)
-      transfers_[receiver % ranks_].push_back({block, task.micro_batch, receiver / ranks_, true});
-  }
-
-  void PostTransfers(int rank) {
-    for (const Task& task : order_[rank][next_[rank]]) {
-      const int stage = StageOf(rank, task);
-      if (!BlocksOf(stage, task).receive.empty() && !IsReturning(Sender(stage, task), task))
-        Post(Sender(stage, task), task);
-    }
-  }
-
-  void FlushTransfers() {
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (transfers_[rank].empty()) continue;
-      transfers_[rank].back().with_next = false;
-      calls_[rank].insert(calls_[rank].end(), transfers_[rank].begin(), transfers_[rank].end());
-      transfers_[rank].clear();
-    }
-  }
-
-  void TakeStep(int rank) {
-    for (const Task& task : order_[rank][next_[rank]++]) {
-      const int stage = StageOf(rank, task);
-      done_[Key(stage, task)] = true;
-      const int block = BlocksOf(stage, task).compute;
-      if (block != kNoBlock) calls_[rank].push_back({block, task.micro_batch, task.chunk});
-      if (IsReturning(stage, task)) Post(stage, task);
-    }
-  }
-
-  const Order& order_;
-  const std::vector<StageBlocks>& stages_;
-  int ranks_;
   int micro_batches_;
-  std::vector<size_t> next_;
-  std::vector<bool> done_;
-  std::vector<std::vector<UnplacedCall>> calls_;
-  std::vector<std::vector<UnplacedCall>> transfers_;
+  std::vector<const Launch*> last_launch_;  // By owner, as is the next.
+  std::vector<int> slot_of_;
+  std::vector<bool> taken_;
+  std::vector<int> leaving_;
 };
 
-// A chunk's micro-batch takes the lowest free slot from its first call to its last. A slot that a
-// group of transfers sends from is free only after the whole group.
-std::vector<Call> AssignSlots(const std::vector<UnplacedCall>& unplaced, size_t chunks, int micro_batches) {
-  const auto owner = [micro_batches](const UnplacedCall& call) {
-    return static_cast<size_t>(call.chunk) * micro_batches + call.micro_batch;
-  };
-  std::vector<size_t> last_call(chunks * micro_batches);
-  for (size_t i = 0; i < unplaced.size(); ++i) last_call[owner(unplaced[i])] = i;
-
-  std::vector<int> slot_of(last_call.size(), -1);
-  std::vector<bool> taken;
-  std::vector<int> leaving;
+// A pass awaits its stage's gather, its own messages, and the sends of whoever had its slot before.
+std::vector<Call> Place(const std::vector<Launch>& launches, size_t chunks, int micro_batches) {
+  Slots slots(launches, chunks, micro_batches);
   std::vector<Call> calls;
-  calls.reserve(unplaced.size());
-  for (size_t i = 0; i < unplaced.size(); ++i) {
-    const UnplacedCall& call = unplaced[i];
-    int& slot = slot_of[owner(call)];
-    if (slot < 0) {
-      slot = static_cast<int>(std::ranges::find(taken, false) - taken.begin());
-      taken.resize(std::max<size_t>(taken.size(), slot + 1));
-      taken[slot] = true;
+  calls.reserve(launches.size() + 1);
+  std::vector<int> gathers(chunks, -1);
+  std::vector<int> transfers;  // By slot, the latest.
+  int latest_data = -1;
+  std::array<int, kMaxCallWaits> awaited = {-1, -1};
+  for (const Launch& launch : launches) {
+    const auto index = static_cast<int>(calls.size());
+    Call call = {.block = launch.block, .micro_batch = launch.micro_batch, .slot = slots.Of(launch)};
+    transfers.resize(std::max<size_t>(transfers.size(), call.slot + 1), -1);
+    const auto await = [&](size_t wait, int earlier) {
+      while (earlier >= 0 && calls[earlier].with_next) ++earlier;
+      if (earlier > awaited.at(wait)) call.after.at(wait) = index - (awaited.at(wait) = earlier);
+    };
+    if (launch.role == Launch::kCompute) {
+      await(kDataWait, launch.uses_data ? latest_data : gathers[launch.chunk]);
+      const int earlier = transfers[call.slot];
+      const bool is_own_send = earlier >= 0 && launches[earlier].role == Launch::kSend &&
+                               launches[earlier].chunk == launch.chunk &&
+                               launches[earlier].micro_batch == launch.micro_batch;
+      if (!is_own_send) await(kPipelineWait, earlier);
+    } else if (launch.HasSlot()) {
+      call.stream = kPipelineStream;
+      call.with_next = launch.with_next;
+      transfers[call.slot] = index;
+    } else {
+      call.stream = kDataStream;
+      latest_data = index;
+      if (launch.role == Launch::kGather) gathers[launch.chunk] = index;
     }
-    calls.push_back(
-        {.block = call.block, .micro_batch = call.micro_batch, .slot = slot, .with_next = call.with_next});
-    if (last_call[owner(call)] == i) leaving.push_back(slot);
-    if (call.with_next) continue;
-    for (const int freed : leaving) taken[freed] = false;
-    leaving.clear();
+    // As a plan stores them.
+    if (call.after.front() == 0) std::swap(call.after.front(), call.after.back());
+    calls.push_back(call);
   }
   return calls;
 }
@@ -172,6 +102,10 @@ void Store(std::span<const Call> calls, int shift, google::protobuf::RepeatedPtr
     added.set_micro_batch(call.micro_batch - shift);
     added.set_slot(call.slot);
     added.set_with_next(call.with_next);
+    added.set_stream(call.stream);
+    for (const int back : call.after) {
+      if (back > 0) added.add_after(back);
+    }
   }
 }
 
@@ -180,15 +114,25 @@ void Store(std::span<const Call> calls, int shift, google::protobuf::RepeatedPtr
 std::vector<std::vector<Call>> CallsOf(const Order& order, const std::vector<StageBlocks>& stages,
                                        int micro_batches) {
   std::vector<std::vector<Call>> calls;
-  for (const std::vector<UnplacedCall>& unplaced : LockStep(order, stages, micro_batches).Play()) {
-    calls.push_back(AssignSlots(unplaced, stages.size() / order.size(), micro_batches));
-  }
+  for (const std::vector<Launch>& launches : PlayInLockStep(order, stages, micro_batches))
+    calls.push_back(Place(launches, stages.size() / order.size(), micro_batches));
   return calls;
+}
+
+void EndWith(int block, int micro_batches, std::vector<Call>& calls) {
+  Call last = {.block = block, .micro_batch = micro_batches - 1};
+  size_t waits = 0;
+  for (const int stream : {kDataStream, kPipelineStream}) {
+    const auto latest = std::ranges::find(calls.rbegin(), calls.rend(), stream, &Call::stream);
+    if (latest != calls.rend()) last.after.at(waits++) = static_cast<int>(latest - calls.rbegin()) + 1;
+  }
+  calls.push_back(last);
 }
 
 pb::Schedule Fold(const std::vector<Call>& calls, int micro_batches) {
   const std::span<const Call> all(calls);
-  const size_t calls_each = calls.size() / micro_batches;
+  const auto calls_each =
+      static_cast<size_t>(std::ranges::count(calls, micro_batches / 2, &Call::micro_batch));
   for (int period = 1; 3 * period <= micro_batches; ++period) {
     const size_t length = period * calls_each;
     const auto recurs = [&](size_t i) {

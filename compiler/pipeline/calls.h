@@ -15,9 +15,12 @@ struct PhaseBlocks {
   std::vector<int> receive;
   int compute = kNoBlock;  // Absent where the phase before runs this one too.
   std::vector<int> send;
+  int reduce = kNoBlock;   // Starts after the last micro-batch.
+  bool uses_data = false;  // Its last micro-batch has reductions of its own, which follow those blocks.
 };
 
 struct StageBlocks {
+  int gather = kNoBlock;  // The first micro-batch awaits it.
   PhaseBlocks forward;
   PhaseBlocks backward;
   PhaseBlocks weights;
@@ -28,10 +31,13 @@ struct StageBlocks {
   }
 };
 
-// Each pipeline rank's calls: its steps, the transfers between them, and a slot for each
-// micro-batch in flight.
+// Each pipeline rank's calls: its steps, the communication beside them, the waits for that, and a slot for
+// each micro-batch in flight.
 std::vector<std::vector<Call>> CallsOf(const Order& order, const std::vector<StageBlocks>& stages,
                                        int micro_batches);
+
+// Adds a block that runs when all others have finished.
+void EndWith(int block, int micro_batches, std::vector<Call>& calls);
 
 // Stores the calls with what repeats in them written once.
 pb::Schedule Fold(const std::vector<Call>& calls, int micro_batches);

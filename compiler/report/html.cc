@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <cmath>
 
 #include "compiler/cost/live_memory.h"
 #include "compiler/report/json.h"
 #include "compiler/report/report.h"
+#include "schema/ops/traits.h"
 
 namespace mplan {
 namespace {
@@ -17,9 +19,13 @@ constexpr int kMemoryMoments = 1000;
 // [block, micro-batch, start, end] of each call, in microseconds.
 Json Calls(const RankTime& timeline) {
   Json calls = Json::array();
-  for (const TimedCall& timed : timeline.calls) {
-    calls.push_back(Json::array({timed.call.block, timed.call.micro_batch, std::llround(timed.start * 1e6),
-                                 std::llround(timed.end * 1e6)}));
+  // The main stream's are drawn last, so only communication that they do not hide is seen.
+  for (const bool beside : {true, false}) {
+    for (const TimedCall& timed : timeline.calls) {
+      if ((timed.call.stream != 0) != beside) continue;
+      calls.push_back(Json::array({timed.call.block, timed.call.micro_batch, std::llround(timed.start * 1e6),
+                                   std::llround(timed.end * 1e6)}));
+    }
   }
   return calls;
 }
@@ -36,8 +42,10 @@ Json PageData(const pb::Plan& plan, const Prediction& prediction) {
     const RankTime& timeline = prediction.step.ranks[rank];
     Json& stage = data["stages"][rank];
     for (const pb::Block& block : program.blocks()) {
+      const bool only_communicates =
+          std::ranges::all_of(block.ops(), [](const pb::Op& op) { return TraitsOf(op).communicates(); });
       stage["blocks"].push_back({{"name", block.name()},
-                                 {"kind", IsTransfer(block) ? "transfer" : block.phases()},
+                                 {"kind", only_communicates ? "transfer" : block.phases()},
                                  {"chunk", block.chunk()}});
     }
     stage["calls"] = Calls(timeline);

@@ -10,7 +10,7 @@
 namespace mplan {
 namespace {
 
-// A rank is a process. Its first thread holds the calls, and the others are its streams.
+// A rank is a process. Its first thread holds the calls of the main stream, and the others are its streams.
 class TraceWriter {
  public:
   void AddRank(int rank, const pb::Program& program, const RankTime& timeline, int micro_batches) {
@@ -24,10 +24,12 @@ class TraceWriter {
       group += fmt::format("{} #{}{}", program.blocks(call.block).name(), call.micro_batch,
                            call.with_next ? ", " : "");
       if (call.with_next) continue;
-      Slice(0, std::exchange(group, ""), timed.detail == nullptr ? "transfer" : "block", timed.start,
-            timed.end);
+      const auto stream = static_cast<uint32_t>(call.stream);
+      if (stream != 0) streams.insert(stream);
+      Slice(stream == 0 ? 0 : stream + 1, std::exchange(group, ""),
+            timed.detail == nullptr ? "transfer" : "block", timed.start, timed.end);
       // With the ops of every micro-batch, a large step would have millions.
-      if (timed.detail == nullptr || (call.micro_batch > 1 && call.micro_batch < micro_batches - 1)) continue;
+      if (stream != 0 || (call.micro_batch > 1 && call.micro_batch < micro_batches - 1)) continue;
       for (const TimedOp& op : timed.detail->ops) {
         streams.insert(op.op->stream());
         Slice(op.op->stream() + 1, op.op->name(), ActivityName(op.activity), timed.start + op.start,

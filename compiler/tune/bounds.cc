@@ -32,28 +32,29 @@ std::vector<int64_t> LeastSlots(const Layout& layout, int micro_batches) {
   return slots;
 }
 
-// A rank does all its work after the first micro-batch has reached it, and before the last has left.
-double LeastSeconds(const Layout& layout, const std::vector<StageSketch>& stages, int micro_batches,
-                    double transfer) {
-  const auto first_forward = [](const StageSketch& stage) { return std::max(stage.forward, stage.gather); };
-  const auto last_backward = [](const StageSketch& stage) {
-    return std::max(stage.backward, stage.reduce) - stage.first_saving;
+// A rank does all its work after the first micro-batch has reached it, and before the last has left. Only the
+// first stage's gathers and reductions are certain to hold a pass up.
+double LeastSeconds(const Layout& layout, const std::vector<StageSketch>& stages, int micro_batches) {
+  const bool defers = layout.schedule == PipelineSchedule::kZeroBubble;
+  const auto first_forward = [&](int64_t stage) {
+    return std::max(stages[stage].forward, stage == 0 ? stages[stage].gather : 0);
+  };
+  const auto last_backward = [&](int64_t stage) {
+    return std::max(stages[stage].backward, stage == 0 && !defers ? stages[stage].reduce : 0) -
+           stages[stage].first_saving;
   };
   double seconds = 0;
   double way_there_and_back = 0;
   for (int64_t rank = 0; rank < layout.pipeline; ++rank) {
-    const bool is_inner = rank > 0 && rank + 1 < layout.pipeline;
-    const auto sends = static_cast<double>(2 * layout.virtual_stages - (is_inner ? 0 : 1));
-    double work = micro_batches * sends * transfer;
-    for (int64_t index = rank; index < std::ssize(stages); index += layout.pipeline) {
-      const StageSketch& stage = stages[index];
-      work += (micro_batches - 1) * (stage.forward + stage.backward) + first_forward(stage) +
+    double work = 0;
+    for (int64_t stage = rank; stage < std::ssize(stages); stage += layout.pipeline) {
+      work += (micro_batches - 1) * (stages[stage].forward + stages[stage].backward) + first_forward(stage) +
               last_backward(stage);
     }
     seconds = std::max(seconds, way_there_and_back + work);
-    way_there_and_back += first_forward(stages[rank]);
+    way_there_and_back += first_forward(rank);
     // With deferred weight gradients, a rank still works while the last micro-batch is on its way back.
-    if (layout.schedule != PipelineSchedule::kZeroBubble) way_there_and_back += last_backward(stages[rank]);
+    if (!defers) way_there_and_back += last_backward(rank);
   }
   return seconds;
 }
@@ -204,8 +205,7 @@ StageSketch FamilyBounds::Sketch(const Layout& layout, const PartCost& stage) co
                         .weight_gradients = stage.weight_gradient_seconds,
                         .first_saving = stage.first_saving};
   const Spec& spec = config_.spec;
-  if (!spec.parallel.distributed_optimizer || (!layout.fsdp && hardware_.efficiencies.replicas_in_background))
-    return sketch;
+  if (!spec.parallel.distributed_optimizer) return sketch;
   for (const WeightKind kind : {kDenseWeights, kExpertWeights}) {
     const Spread group = ShardGroup(layout, spec, kind);
     const auto [weights, gradients] = stage.replicated.at(kind);
@@ -240,9 +240,8 @@ Bound FamilyBounds::Of(const Layout& layout, bool closer) {
   const Spec& spec = config_.spec;
   const auto micro_batches =
       static_cast<int>(spec.train.global_batch * layout.pipeline / (spec.parallel.data * layout.micro_batch));
-  const double transfer = TransferSeconds(layout);
   std::optional<ScheduleSketch> schedule;
-  if (closer) schedule.emplace(layout, micro_batches, transfer);
+  if (closer) schedule.emplace(layout, micro_batches, TransferSeconds(layout));
   const std::vector<int64_t> slots = schedule ? schedule->Slots() : LeastSlots(layout, micro_batches);
 
   const int64_t most = layout.recompute == Recompute::kAuto ? spec.model.layers : 0;
@@ -256,8 +255,8 @@ Bound FamilyBounds::Of(const Layout& layout, bool closer) {
   std::vector<StageSketch> sketches;
   sketches.reserve(stages.size());
   for (const PartCost& stage : stages) sketches.push_back(Sketch(layout, stage));
-  const double seconds = schedule ? std::move(*schedule).Seconds(sketches)
-                                  : LeastSeconds(layout, sketches, micro_batches, transfer);
+  const double seconds =
+      schedule ? std::move(*schedule).Seconds(sketches) : LeastSeconds(layout, sketches, micro_batches);
   return {.seconds = kTimeMargin * seconds, .may_fit = may_fit};
 }
 

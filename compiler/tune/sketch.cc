@@ -19,12 +19,14 @@ enum Role {
   kRoles
 };
 
-double PassSeconds(const StageSketch& stage, int role, Variant variant, bool defers) {
-  if (role == kForward) return std::max(stage.forward, variant.first ? stage.gather : 0);
+// Only the first stage's gathers and reductions are certain to hold a pass up.
+double PassSeconds(const StageSketch& stage, bool is_first, int role, Variant variant, bool defers) {
+  if (role == kForward) return std::max(stage.forward, is_first && variant.first ? stage.gather : 0);
   const double deferred = defers ? stage.weight_gradients : 0;
   const double seconds = role == kWeights ? deferred : stage.backward - deferred;
   if (defers != (role == kWeights)) return seconds;
-  return std::max(seconds - (variant.first ? stage.first_saving : 0), variant.last ? stage.reduce : 0);
+  const bool reduces = is_first && variant.last && !defers;
+  return std::max(seconds - (variant.first ? stage.first_saving : 0), reduces ? stage.reduce : 0);
 }
 
 }  // namespace
@@ -58,7 +60,7 @@ ScheduleSketch::ScheduleSketch(const Layout& layout, int micro_batches, double t
       CallsOf(TrainingOrder(parallel, micro_batches), blocks, micro_batches);
   for (int rank = 0; rank < ranks; ++rank) {
     work_[rank].calls = std::move(calls[rank]);
-    work_[rank].calls.push_back({.block = update_block_});
+    EndWith(update_block_, micro_batches, work_[rank].calls);
   }
 }
 
@@ -73,10 +75,13 @@ double ScheduleSketch::Seconds(const std::vector<StageSketch>& stages) && {
   for (RankWork& rank : work_) {
     rank.time_block = [&](int block, Variant variant) {
       if (block == update_block_) return BlockTime{};
-      return BlockTime{.seconds = PassSeconds(stages[block / kRoles], block % kRoles, variant, defers_)};
+      return BlockTime{
+          .seconds = PassSeconds(stages[block / kRoles], block < kRoles, block % kRoles, variant, defers_)};
     };
   }
-  return PlayStep(work_, micro_batches_).seconds;
+  // A slower pass can shorten another's wait, and so what that loses beside a transfer. The bound has no such
+  // losses.
+  return PlayStep(work_, micro_batches_, Efficiencies{}).seconds;
 }
 
 }  // namespace mplan

@@ -27,7 +27,8 @@ Dataflow::Dataflow(const Rank& rank) : slots_(rank.program().slots()) {
 }
 
 void Dataflow::Run(const ResolvedBlock& block, const Call& call) {
-  Slot& slot = slots_[call.slot];
+  Slot none;
+  Slot& slot = RunsOnce(*block.block) ? none : slots_[call.slot];
   const std::pair owner(call.micro_batch, block.block->chunk());
   if (slot.owner != owner) slot = {.owner = owner};
   const auto [next, is_new] = next_history_.try_emplace({slot.history, &block}, histories_.size());
@@ -57,6 +58,8 @@ void Dataflow::Check(const ResolvedBlock& block, Contents& slot) {
       }
     }
     for (const Access& access : op.accesses) {
+      if (RunsOnce(*block.block) && access.buffer->lifetime() == pb::Buffer::SLOT)
+        throw Error("{} uses `{}`, but has no slot", block.Describe(op), access.buffer->name());
       // What lasts the run is never given up, so a read that was good once stays good.
       if (access.field->use == pb::SCRATCH && access.Lasts())
         throw Error("{} uses `{}` as its workspace", block.Describe(op), access.buffer->name());

@@ -165,6 +165,7 @@ class Simulation {
 
 Boundary Boundaries::Next(const ResolvedBlock& block, const Call& call) {
   const pb::Block& stored = *block.block;
+  if (RunsOnce(stored)) return {};
   Slot& slot = slots_[call.slot];
   const std::pair owner(call.micro_batch, stored.chunk());
   if (slot.owner != owner) slot = {.owner = owner};

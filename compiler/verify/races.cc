@@ -109,20 +109,4 @@ void CheckRaces(const ResolvedBlock& block) {
   }
 }
 
-void CheckTransferGroup(std::span<const PlacedBlock> group) {
-  for (size_t later = 0; later < group.size(); ++later) {
-    const ResolvedBlock& block = *group[later].block;
-    if (!IsTransfer(*block.block)) throw Error("block `{}` is grouped with transfers", block.block->name());
-    const Access& access = block.ops.front().accesses.front();
-    const pb::Buffer& buffer = *access.buffer;
-    for (const PlacedBlock& earlier : group.first(later)) {
-      if (buffer.lifetime() == pb::Buffer::SLOT && earlier.slot != group[later].slot) continue;
-      if (Conflict(earlier.block->ops.front().accesses.front(), access)) {
-        throw Error("block `{}` races with block `{}` for the bytes of `{}`: they start as one group",
-                    block.block->name(), earlier.block->block->name(), buffer.name());
-      }
-    }
-  }
-}
-
 }  // namespace mplan

@@ -8,6 +8,7 @@
 #include <deque>
 #include <optional>
 
+#include "compiler/verify/call_races.h"
 #include "compiler/verify/dataflow.h"
 #include "compiler/verify/distribution.h"
 #include "compiler/verify/experts.h"
@@ -23,19 +24,20 @@
 namespace mplan {
 namespace {
 
-// A block that ends a schedule, such as the update. All others belong to a micro-batch.
-bool Closes(const pb::Block& block) { return block.phases().empty() && !IsTransfer(block); }
-
 void CheckEachMicroBatchOnce(const pb::Program& program, const std::vector<Call>& calls, int micro_batches) {
   std::vector<int> due(program.blocks_size(), -1);
   for (const Call& call : calls) {
     const pb::Block& block = program.blocks(call.block);
     int& next = due[call.block];
-    if (next < 0) next = Closes(block) ? micro_batches - 1 : 0;
+    // A gather runs before the first micro-batch, and all else that runs once comes after the last.
+    const bool opens =
+        RunsOnce(block) && !block.ops().empty() && block.ops(0).when() == pb::Op::FIRST_MICRO_BATCH;
+    if (next < 0) next = RunsOnce(block) && !opens ? micro_batches - 1 : 0;
     if (call.micro_batch > next) throw Error("block `{}` leaves out micro-batch {}", block.name(), next);
     if (call.micro_batch < next++)
       throw Error("block `{}` runs again, or out of turn, for micro-batch {}", block.name(),
                   call.micro_batch);
+    if (opens) next = micro_batches;
   }
   for (int block = 0; block < program.blocks_size(); ++block) {
     if (due[block] >= 0 && due[block] < micro_batches)
@@ -69,15 +71,10 @@ class RankVerifier {
     calls_ = CallsFor(training ? program().training() : program().evaluation(), micro_batches);
     std::vector<SyncPoint> sync_points;
     sync_points.reserve(calls_.size());
-    std::vector<PlacedBlock> group;
     Boundaries boundaries(program());
     for (const Call& call : calls_) {
       const Examined& examined = Examine(call.block, call.VariantAmong(micro_batches));
-      group.push_back({.block = &examined.block, .slot = call.slot});
-      if (!call.with_next) {
-        if (group.size() > 1) CheckTransferGroup(group);
-        group.clear();
-      }
+      races_.Run(examined.block, call);
       dataflow_.Run(examined.block, call);
       const Boundary boundary = boundaries.Next(examined.block, call);
       for (const ResolvedOp* op : examined.sync_points) {
@@ -88,6 +85,7 @@ class RankVerifier {
                                .boundary = boundary});
       }
     }
+    races_.EndSchedule();
     dataflow_.EndSchedule();
     return sync_points;
   }
@@ -97,7 +95,7 @@ class RankVerifier {
   std::vector<const ResolvedBlock*> BlocksOf(int micro_batch) {
     std::vector<const ResolvedBlock*> blocks;
     for (const Call& call : calls_) {
-      if (call.micro_batch == micro_batch && !Closes(program().blocks(call.block)))
+      if (call.micro_batch == micro_batch && !RunsOnce(program().blocks(call.block)))
         blocks.push_back(&Examine(call.block, call.VariantAmong(micro_batches_)).block);
     }
     return blocks;
@@ -138,16 +136,16 @@ class RankVerifier {
 
   void Follow(const Call& call, const Distributions& distributions) {
     const Examined& examined = Examine(call.block, call.VariantAmong(micro_batches_));
-    const bool closes = Closes(*examined.block.block);
+    const bool runs_once = RunsOnce(*examined.block.block);
     for (const ResolvedOp* op : examined.lasting) {
       try {
-        // A closing block runs once, so the only sum that it may add to is the norm.
-        if (closes && op->op->accumulation() != pb::Op::OVERWRITE &&
+        // The only sum that such a block may add to is the norm.
+        if (runs_once && op->op->accumulation() != pb::Op::OVERWRITE &&
             op->role != WeightRole::kMeasuresGradient)
           throw Error("adds to a sum in only some micro-batches");
         weights_.Run(*op);
         const Distribution inputs =
-            closes ? Distribution::kReplicated : distributions.InputsOf(examined.block, *op);
+            runs_once ? Distribution::kReplicated : distributions.InputsOf(examined.block, *op);
         reductions_.Run(*op, inputs, call.micro_batch);
         totals_.Run(*op);
       } catch (const Error& error) {
@@ -175,6 +173,7 @@ class RankVerifier {
 
   Rank rank_;
   const RankClass& class_;
+  CallRaces races_;
   Dataflow dataflow_;
   Weights weights_;
   Reductions reductions_;

@@ -24,6 +24,12 @@ class CpuFence final : public Fence {
   std::chrono::steady_clock::time_point time_;
 };
 
+class ImmediateStream final : public SideStream {
+ public:
+  void Enqueue(const Kernel& kernel) override { kernel.launch(nullptr); }
+  void AwaitAllBut(int /*latest*/) override {}  // Nothing is ever left.
+};
+
 // Without a seed, kernels run in the plan's order, which every wait between streams agrees with.
 class CpuDevice final : public Device {
  public:
@@ -50,6 +56,11 @@ class CpuDevice final : public Device {
     return [kernels = std::move(kernels)] {
       for (const StreamedKernel& next : kernels) next.kernel.launch(nullptr);
     };
+  }
+
+  std::unique_ptr<SideStream> MakeSideStream() override {
+    if (stream_seed_) return LaggingStream(*stream_seed_);
+    return std::make_unique<ImmediateStream>();
   }
 
   Stream MainStream() const override { return nullptr; }

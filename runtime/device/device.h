@@ -38,6 +38,16 @@ class Fence {
   virtual double SecondsSince(const Fence& earlier) = 0;
 };
 
+// Work beside the main stream's, which outlasts a sequence.
+class SideStream {
+ public:
+  virtual ~SideStream() = default;
+  // It starts after the main stream's work so far, and after this stream's. It must outlive its run.
+  virtual void Enqueue(const Kernel& kernel) = 0;
+  // Makes the main stream's later work await all that was enqueued but the `latest`.
+  virtual void AwaitAllBut(int latest) = 0;
+};
+
 // The CPU, or one GPU. Work is ordered by the main stream; on the CPU it runs at once.
 // Memory and work that a device hands out are valid for as long as it lives.
 class Device {
@@ -63,6 +73,8 @@ class Device {
   // Work that runs the kernels: their streams fork from the main stream and join it again.
   // With `as_graph` they are captured now and replayed later, so all must be capturable.
   virtual std::function<void()> Sequence(std::vector<StreamedKernel> kernels, bool as_graph) = 0;
+
+  virtual std::unique_ptr<SideStream> MakeSideStream() = 0;
 
   virtual Stream MainStream() const = 0;
   // Enqueues a copy between any two of host and device memory.

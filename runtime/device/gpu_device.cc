@@ -130,6 +130,8 @@ class Gpu final : public Device {
     return gpu::MakeSequence(std::move(kernels), as_graph, streams_);
   }
 
+  std::unique_ptr<SideStream> MakeSideStream() override { return gpu::MakeSideStream(main_); }
+
   Stream MainStream() const override { return main_; }
 
   void Copy(void* to, const void* from, int64_t bytes) override {

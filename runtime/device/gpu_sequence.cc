@@ -2,6 +2,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <deque>
 #include <map>
 #include <memory>
 
@@ -101,7 +102,40 @@ class StreamedRun {
   Event fork_;
 };
 
+class GpuSideStream final : public SideStream {
+ public:
+  explicit GpuSideStream(cudaStream_t main) : main_(main), stream_(own_[1]) {}
+
+  void Enqueue(const Kernel& kernel) override {
+    Record(ready_, main_);
+    Await(ready_, stream_);
+    kernel.launch(stream_);
+    if (spare_.empty()) spare_.push_back(MakeEvent(cudaEventDisableTiming));
+    Record(unawaited_.emplace_back(std::move(spare_.back())), stream_);
+    spare_.pop_back();
+  }
+
+  // A wait is for the event's latest record, so the event is free again at once.
+  void AwaitAllBut(int latest) override {
+    if (std::ssize(unawaited_) > latest) Await(unawaited_[unawaited_.size() - latest - 1], main_);
+    for (; std::ssize(unawaited_) > latest; unawaited_.pop_front())
+      spare_.push_back(std::move(unawaited_.front()));
+  }
+
+ private:
+  cudaStream_t main_;
+  Streams own_;
+  cudaStream_t stream_;
+  Event ready_ = MakeEvent(cudaEventDisableTiming);
+  std::deque<Event> unawaited_;
+  std::vector<Event> spare_;
+};
+
 }  // namespace
+
+std::unique_ptr<SideStream> MakeSideStream(cudaStream_t main) {
+  return std::make_unique<GpuSideStream>(main);
+}
 
 cudaStream_t Streams::operator[](int index) {
   while (std::ssize(streams_) <= index) {

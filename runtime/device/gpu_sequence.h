@@ -23,4 +23,6 @@ class Streams {
 // before the communicators in it.
 std::function<void()> MakeSequence(std::vector<StreamedKernel> kernels, bool as_graph, Streams& streams);
 
+std::unique_ptr<SideStream> MakeSideStream(cudaStream_t main);
+
 }  // namespace mplan::gpu

@@ -35,7 +35,28 @@ void RunByPriority(const std::vector<StreamedKernel>& kernels, std::vector<std::
   }
 }
 
+class Lagging final : public SideStream {
+ public:
+  explicit Lagging(uint64_t seed) : random_(seed) {}
+
+  void Enqueue(const Kernel& kernel) override {
+    constexpr uint64_t kCatchesUpOneIn = 4;
+    waiting_.push_back(&kernel);
+    if (random_() % kCatchesUpOneIn == 0) AwaitAllBut(0);
+  }
+
+  void AwaitAllBut(int latest) override {
+    for (; std::ssize(waiting_) > latest; waiting_.pop_front()) waiting_.front()->launch(nullptr);
+  }
+
+ private:
+  std::mt19937_64 random_;
+  std::deque<const Kernel*> waiting_;
+};
+
 }  // namespace
+
+std::unique_ptr<SideStream> LaggingStream(uint64_t seed) { return std::make_unique<Lagging>(seed); }
 
 std::function<void()> ShuffledSequence(std::vector<StreamedKernel> kernels, uint64_t seed) {
   for (const StreamedKernel& kernel : kernels) seed = Hash(kernel.name, seed);

@@ -19,7 +19,10 @@ namespace mplan {
 // collectives, which block, in the same order. Those between programs must all be in one stream.
 std::function<void()> ShuffledSequence(std::vector<StreamedKernel> kernels, uint64_t seed);
 
-// A CPU whose sequences are those.
+// Mostly it runs nothing until it is awaited, and at times it catches up.
+std::unique_ptr<SideStream> LaggingStream(uint64_t seed);
+
+// A CPU whose sequences and side streams are those.
 std::unique_ptr<Device> OpenShufflingCpu(uint64_t seed);
 
 }  // namespace mplan

@@ -74,23 +74,38 @@ Executor::Executor(const Rank& rank, Device& device, Collectives* collectives, P
 
 std::vector<Executor::BoundCall> Executor::BindSchedule(const Schedules& schedules, int micro_batches,
                                                         const HookSet& hooks) {
+  struct Started {
+    const SideCall* call = nullptr;
+    int count = 0;  // Of its stream's groups, up to its own.
+  };
+  const std::vector<Call> calls = CallsFor(schedules, micro_batches);
+  std::vector<Started> started(calls.size());
+  std::map<int, int> counts;  // By side stream.
   std::vector<BoundCall> bound;
-  std::vector<std::pair<int, int>> group;
-  for (const Call& call : CallsFor(schedules, micro_batches)) {
-    const pb::Block& block = rank_.program().blocks(call.block);
-    if (IsTransfer(block)) {
-      group.emplace_back(call.block, call.slot);
-      if (call.with_next) continue;
-      const auto [entry, is_new] = transfers_.try_emplace(std::exchange(group, {}));
-      if (is_new) entry->second = BindTransfers(entry->first);
-      bound.push_back({.work = &entry->second, .micro_batch = call.micro_batch});
-    } else {
-      const Variant variant = filters_[call.block](call.VariantAmong(micro_batches));
-      hooks_ = Common(hooks, block_hooks_[call.block]);
-      const auto [entry, is_new] = blocks_.try_emplace({call.block, call.slot, variant, hooks_});
-      if (is_new) entry->second = BindBlock(block, call.slot, variant, /*as_graphs=*/true);
-      bound.push_back({.work = &entry->second, .micro_batch = call.micro_batch});
+  for (size_t first = 0, index = 0; index < calls.size(); ++index) {
+    const Call& call = calls[index];
+    if (call.stream != 0 && call.with_next) continue;
+    const size_t begin = std::exchange(first, index + 1);
+    if (call.stream != 0) {
+      const SideCall& side = BindSideCall(std::span(calls).subspan(begin, first - begin), micro_batches);
+      std::ranges::fill(std::span(started).subspan(begin, first - begin),
+                        Started{&side, ++counts[call.stream]});
+      bound.push_back({.work = &side.start, .micro_batch = call.micro_batch});
+      continue;
     }
+    for (const int back : call.after) {
+      if (back == 0) continue;
+      const Call& awaited = calls[index - back];
+      const auto [side, count] = started[index - back];
+      bound.push_back({.work = &side->mark, .micro_batch = awaited.micro_batch});
+      bound.push_back({.work = &BindWait(awaited.stream, counts[awaited.stream] - count)});
+    }
+    const Variant variant = filters_[call.block](call.VariantAmong(micro_batches));
+    hooks_ = Common(hooks, block_hooks_[call.block]);
+    const auto [entry, is_new] = blocks_.try_emplace({call.block, call.slot, variant, hooks_});
+    if (is_new)
+      entry->second = BindBlock(rank_.program().blocks(call.block), call.slot, variant, /*as_graphs=*/true);
+    bound.push_back({.work = &entry->second, .micro_batch = call.micro_batch});
   }
   return bound;
 }
@@ -125,7 +140,7 @@ std::vector<Executor::Work> Executor::BindBlock(const pb::Block& block, int slot
                         .name = op.name(),
                         .block = block.name()};
     if (profiler_ != nullptr && !is_off)
-      profiler_->Watch(Describe(block, op, binding.accumulate), next.kernel);
+      profiler_->Watch(Describe(block, op, next.stream, binding.accumulate), next.kernel);
     if (progress_ != nullptr && !is_off) AddMarks(op, next.kernel);
     if (!run.empty() && run.front().kernel.capturable != next.kernel.capturable) finish_run();
     const int run_start = index - static_cast<int>(run.size());
@@ -162,12 +177,13 @@ Kernel Executor::BindKernel(const pb::Op& op, const Binding& binding) {
   return kernel;
 }
 
-Profiler::Op Executor::Describe(const pb::Block& block, const pb::Op& op, bool accumulates) const {
+Profiler::Op Executor::Describe(const pb::Block& block, const pb::Op& op, int stream,
+                                bool accumulates) const {
   const bool communicates = TraitsOf(op).communicates();
   return {.name = op.name(),
           .kind = std::string(KindName(op)),
           .block = block.name(),
-          .stream = static_cast<int>(op.stream()),
+          .stream = stream,
           .work = communicates ? OpWork{} : WorkOf(rank_.plan(), rank_.program(), op, accumulates),
           .planned = &op,
           .accumulates = accumulates,
@@ -205,31 +221,6 @@ Executor::Work Executor::BindDelivery(const pb::Op& op, const Binding& binding) 
   return [deliver = taps_->Bind(op, binding[op.deliver().x()])](const HostBatch&, int micro_batch) {
     deliver(micro_batch);
   };
-}
-
-std::vector<Executor::Work> Executor::BindTransfers(
-    const std::vector<std::pair<int, int>>& blocks_and_slots) {
-  std::vector<P2pOp> messages;
-  std::vector<std::string_view> names;
-  for (const auto& [block, slot] : blocks_and_slots) {
-    names.push_back(rank_.program().blocks(block).name());
-    const pb::Transfer& op = rank_.program().blocks(block).ops(0).transfer();
-    const bool sends = op.sent() != kNoTensor;
-    const Binding binding = BindingFor(slot);
-    messages.push_back({.tensor = binding[sends ? op.sent() : op.received()],
-                        .peer = static_cast<int>(op.peer()),
-                        .sends = sends});
-  }
-  std::vector<Work> work =
-      BindMark({.activity = fmt::format("`{}` over {}", fmt::join(names, "` and `"), AxisName(pb::PIPELINE)),
-                .awaits_others = true},
-               /*of_micro_batch=*/true);
-  Kernel exchange{
-      .launch = [this, messages](Stream stream) { collectives_->Exchange(pb::PIPELINE, messages, stream); }};
-  const pb::Block& first = rank_.program().blocks(blocks_and_slots.front().first);
-  if (profiler_ != nullptr) profiler_->Watch(Describe(first, first.ops(0), /*accumulates=*/false), exchange);
-  work.emplace_back([this, exchange](const HostBatch&, int) { exchange.launch(device_.MainStream()); });
-  return work;
 }
 
 void Executor::Enqueue(const std::vector<BoundCall>& calls, const HostBatch& batch) const {

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -48,6 +50,12 @@ class Executor {
 
  private:
   using Work = std::function<void(const HostBatch&, int micro_batch)>;
+  // A call on a side stream, or a group of them.
+  struct SideCall {
+    Kernel kernel;
+    std::vector<Work> mark;  // For the main stream, while it awaits the call.
+    std::vector<Work> start;
+  };
   struct BoundCall {
     const std::vector<Work>* work = nullptr;
     int micro_batch = 0;
@@ -59,9 +67,12 @@ class Executor {
   }
   std::vector<BoundCall> BindSchedule(const Schedules& schedules, int micro_batches, const HookSet& hooks);
   std::vector<Work> BindBlock(const pb::Block& block, int slot, Variant variant, bool as_graphs);
-  std::vector<Work> BindTransfers(const std::vector<std::pair<int, int>>& blocks_and_slots);
+  const SideCall& BindSideCall(std::span<const Call> group, int micro_batches);
+  Kernel BindTransfers(std::span<const Call> group);
+  Kernel BindCollectives(const Call& call, Variant variant);
+  const std::vector<Work>& BindWait(int stream, int latest);
   std::vector<Work> BindMark(Progress::Place place, bool of_micro_batch);
-  Profiler::Op Describe(const pb::Block& block, const pb::Op& op, bool accumulates) const;
+  Profiler::Op Describe(const pb::Block& block, const pb::Op& op, int stream, bool accumulates) const;
   void AddMarks(const pb::Op& op, Kernel& kernel);
   Work BindHostWork(const pb::Op& op, const Binding& binding);
   Work BindFetch(const pb::FetchBatch& op, const Binding& binding);
@@ -88,7 +99,10 @@ class Executor {
 
   // By block, slot, variant and hooks.
   std::map<std::tuple<int, int, Variant, HookSet>, std::vector<Work>> blocks_;
-  std::map<std::vector<std::pair<int, int>>, std::vector<Work>> transfers_;
+  std::map<int, std::unique_ptr<SideStream>> side_streams_;
+  // By each call's stream, block, slot and variant.
+  std::map<std::vector<std::tuple<int, int, int, Variant>>, SideCall> side_calls_;
+  std::map<std::pair<int, int>, std::vector<Work>> waits_;  // By stream, and the latest calls that may go on.
   std::vector<Work> setup_;
   std::map<std::pair<int, HookSet>, std::vector<BoundCall>> training_;  // By micro-batch count and hooks.
   std::map<HookSet, std::vector<BoundCall>> evaluation_;

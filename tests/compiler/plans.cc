@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <sstream>
+#include <utility>
 
 #include "compiler/compile.h"
 #include "compiler/pipeline/calls.h"
@@ -47,6 +48,17 @@ void Renumber(pb::Block& block, const Place& place) {
     op.clear_after();
     for (const int old : awaited) {
       if (place(old) >= 0 && place(old) < index) op.add_after(place(old));
+    }
+  }
+}
+
+// After a change of the list: `place` gives each old call's new index, and `old` undoes that.
+template <typename Place, typename Old>
+void Renumber(StoredCalls& calls, const Place& place, const Old& old) {
+  for (int index = 0; index < calls.size(); ++index) {
+    for (const uint32_t back : std::exchange(*calls[index].mutable_after(), {})) {
+      const int awaited = place(old(index) - static_cast<int>(back));
+      if (awaited >= 0 && awaited < index) calls[index].add_after(index - awaited);
     }
   }
 }
@@ -138,9 +150,28 @@ int CallOf(const pb::Program& program, std::string_view block, int micro_batch) 
 
 void DropCall(StoredCalls& calls, int index) {
   if (index > 0 && !calls[index].with_next()) calls[index - 1].set_with_next(false);
+  int stand_in = index - 1;
+  while (stand_in >= 0 && calls[stand_in].stream() != calls[index].stream()) --stand_in;
   calls.DeleteSubrange(index, 1);
+  Renumber(
+      calls, [&](int old) { return old == index ? stand_in : old - (old > index ? 1 : 0); },
+      [index](int now) { return now + (now >= index ? 1 : 0); });
 }
 
-void InsertCall(StoredCalls& calls, int index, pb::Call call) { Insert(calls, index, std::move(call)); }
+void InsertCall(StoredCalls& calls, int index, pb::Call call) {
+  Insert(calls, index, std::move(call));
+  Renumber(
+      calls, [index](int old) { return old + (old >= index ? 1 : 0); },
+      [index](int now) { return now - (now >= index ? 1 : 0); });
+}
+
+void SwapCalls(StoredCalls& calls, int one, int other) {
+  calls.SwapElements(one, other);
+  const auto swapped = [=](int index) {
+    if (index == one) return other;
+    return index == other ? one : index;
+  };
+  Renumber(calls, swapped, swapped);
+}
 
 }  // namespace mplan

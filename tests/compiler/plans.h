@@ -43,5 +43,6 @@ int CallOf(const pb::Program& program, std::string_view block, int micro_batch);
 // The rest of its group of transfers stays a group.
 void DropCall(StoredCalls& calls, int index);
 void InsertCall(StoredCalls& calls, int index, pb::Call call);
+void SwapCalls(StoredCalls& calls, int one, int other);
 
 }  // namespace mplan

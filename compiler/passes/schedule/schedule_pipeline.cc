@@ -1,9 +1,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 #include <ranges>
+#include <utility>
 
+#include "compiler/ir/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/pipeline/calls.h"
 
@@ -26,6 +27,7 @@ class StageWriter {
   StageWriter(Module& module, int stage, std::string purpose)
       : ranks_(static_cast<int>(module.spec.parallel.pipeline)),
         stage_(stage),
+        uses_fsdp_(module.spec.parallel.fsdp),
         layers_(module.stages[stage]),
         program_(*module.plan.mutable_programs(stage % ranks_)),
         prefix_(module.stages.size() > 1 ? fmt::format("stage {} {}", stage, purpose) : std::move(purpose)) {}
@@ -33,6 +35,17 @@ class StageWriter {
   // In one block, forward and backward share memory more tightly and make a single CUDA graph.
   StageBlocks Write(Graph& graph, bool merged) {
     StageBlocks blocks;
+    const bool defers = std::ranges::count(graph.code, Phase::kWeights, &Instruction::phase) > 0;
+    // In its block, a collective overlaps op by op, but holds up whatever follows the block. So it stays
+    // there only where nothing comes before, or nothing after. FSDP's passes need the group themselves.
+    const bool ends_rank = stage_ < ranks_;
+    Code gathers = Detach(graph.code, pb::Op::FIRST_MICRO_BATCH, stage_ == 0 ? "" : "F");
+    Code reductions = Detach(graph.code, pb::Op::LAST_MICRO_BATCH, stage_ == 0 && !defers ? "" : "FB");
+    Code late_reductions = Detach(graph.code, pb::Op::LAST_MICRO_BATCH, ends_rank ? "" : "W");
+    blocks.forward.uses_data = Reduces(graph.code, merged ? "FB" : "F");
+    blocks.backward.uses_data = Reduces(graph.code, "B");
+    blocks.weights.uses_data = Reduces(graph.code, "W");
+
     blocks.forward.compute =
         Compute(graph.code, merged ? "FB" : "F", merged ? "forward and backward" : "forward");
     if (!merged) blocks.backward.compute = Compute(graph.code, "B", "backward");
@@ -45,10 +58,48 @@ class StageWriter {
         Transfers("receive gradient", graph.outputs, &Crossing::gradient, /*sends=*/false, stage_ + 1);
     blocks.backward.send =
         Transfers("send gradient", graph.inputs, &Crossing::gradient, /*sends=*/true, stage_ - 1);
+    blocks.gather = Once(gathers, "gather weights");
+    blocks.backward.reduce = Once(reductions, "reduce gradients");
+    blocks.weights.reduce = Once(late_reductions, "reduce weight gradients");
     return blocks;
   }
 
  private:
+  static bool IsIn(std::string_view phases, const Instruction& instruction) {
+    return phases.find(static_cast<char>(instruction.phase)) != std::string_view::npos;
+  }
+
+  static bool IsOfBuckets(const Instruction& instruction, pb::Op::When when) {
+    return instruction.op.stream() == kDataStream && instruction.op.when() == when;
+  }
+
+  static bool Reduces(const Code& code, std::string_view phases) {
+    return std::ranges::any_of(code, [phases](const Instruction& next) {
+      return IsIn(phases, next) && IsOfBuckets(next, pb::Op::LAST_MICRO_BATCH);
+    });
+  }
+
+  Code Detach(Code& code, pb::Op::When when, std::string_view phases) const {
+    Code detached;
+    if (uses_fsdp_) return detached;
+    for (Instruction& next : code) {
+      if (IsIn(phases, next) && IsOfBuckets(next, when))
+        detached.push_back({.op = std::exchange(next.op, {})});
+    }
+    RemoveCleared(code);
+    return detached;
+  }
+
+  int Once(Code& code, const std::string& name) {
+    if (code.empty()) return kNoBlock;
+    pb::Block& block = NewBlock(name);
+    for (Instruction& instruction : code) {
+      instruction.op.clear_stream();
+      *block.add_ops() = std::move(instruction.op);
+    }
+    return program_.blocks_size() - 1;
+  }
+
   pb::Block& NewBlock(const std::string& name) {
     pb::Block& block = *program_.add_blocks();
     block.set_name(prefix_ + name);
@@ -59,9 +110,7 @@ class StageWriter {
   }
 
   int Compute(Code& code, const std::string& phases, const std::string& name) {
-    const auto belongs = [&](const Instruction& next) {
-      return phases.find(static_cast<char>(next.phase)) != std::string::npos;
-    };
+    const auto belongs = [&](const Instruction& next) { return IsIn(phases, next); };
     if (std::ranges::none_of(code, belongs)) return kNoBlock;
     pb::Block& block = NewBlock(name);
     block.set_phases(phases);
@@ -89,6 +138,7 @@ class StageWriter {
 
   int ranks_;
   int stage_;
+  bool uses_fsdp_;
   const Stage& layers_;
   pb::Program& program_;
   std::string prefix_;
@@ -117,25 +167,27 @@ int AddBlock(pb::Program& program, const std::string& name, Code& code) {
   return program.blocks_size() - 1;
 }
 
-void EndSchedulesWith(int block, Schedules& schedules) {
-  for (pb::Schedule& schedule : schedules) {
-    pb::Call& call = *schedule.add_cool_down();
-    call.set_block(block);
-    call.set_micro_batch(schedule.base_micro_batches() - 1);
-  }
-}
+// The blocks that end a rank's schedules.
+struct Endings {
+  int update = kNoBlock;
+  int evaluation = kNoBlock;
+};
 
-void AddState(const Module& module, PipelineRank& rank, pb::Program& program) {
+Endings AddState(const Module& module, PipelineRank& rank, pb::Program& program) {
   program.mutable_state()->Assign(module.state.begin(), module.state.end());
   for (pb::Bucket& bucket : rank.buckets) *program.add_buckets() = std::move(bucket);
   program.set_setup_block(AddBlock(program, "set-up", rank.setup));
-  EndSchedulesWith(AddBlock(program, "update", rank.update), *program.mutable_training());
+  Endings endings = {.update = AddBlock(program, "update", rank.update)};
   if (!rank.evaluation_total.empty())
-    EndSchedulesWith(AddBlock(program, "evaluation total", rank.evaluation_total),
-                     *program.mutable_evaluation());
+    endings.evaluation = AddBlock(program, "evaluation total", rank.evaluation_total);
+  return endings;
 }
 
-void AddStages(Module& module) {
+}  // namespace
+
+void SchedulePipeline(Module& module) {
+  for (size_t rank = 0; rank < module.ranks.size(); ++rank)
+    module.plan.add_programs()->set_name(fmt::format("pipeline rank {}", rank));
   const ParallelSpec& parallel = module.spec.parallel;
   const auto stages = static_cast<int>(module.stages.size());
   const std::set<int> counts = TrainingMicroBatchCounts(module.plan);
@@ -151,32 +203,25 @@ void AddStages(Module& module) {
     evaluation.push_back(
         StageWriter(module, stage, "evaluation ").Write(module.stages[stage].evaluation, false));
   }
+  std::vector<Endings> endings(parallel.pipeline);
+  for (int rank = 0; rank < parallel.pipeline; ++rank)
+    endings[rank] = AddState(module, module.ranks[rank], *module.plan.mutable_programs(rank));
 
-  // The longest comes first, as its folded form serves most of a ramp-up.
-  for (const int count : std::views::reverse(counts)) {
-    const auto calls = CallsOf(TrainingOrder(parallel, count), training, count);
+  const auto add = [&](bool trains, int count) {
+    auto calls = trains ? CallsOf(TrainingOrder(parallel, count), training, count)
+                        : CallsOf(EvaluationOrder(parallel, count), evaluation, count);
     for (int rank = 0; rank < parallel.pipeline; ++rank) {
       pb::Program& program = *module.plan.mutable_programs(rank);
-      AddSchedule(calls[rank], count, *program.mutable_training(), program);
+      const int ending = trains ? endings[rank].update : endings[rank].evaluation;
+      if (ending != kNoBlock) EndWith(ending, count, calls[rank]);
+      AddSchedule(calls[rank], count, trains ? *program.mutable_training() : *program.mutable_evaluation(),
+                  program);
     }
-  }
-  if (!module.Evaluates()) return;
-  const int count = MicroBatches(module.plan, module.plan.training().eval_samples());
-  const auto calls = CallsOf(EvaluationOrder(parallel, count), evaluation, count);
-  for (int rank = 0; rank < parallel.pipeline; ++rank) {
-    pb::Program& program = *module.plan.mutable_programs(rank);
-    AddSchedule(calls[rank], count, *program.mutable_evaluation(), program);
-  }
-}
-
-}  // namespace
-
-void SchedulePipeline(Module& module) {
-  for (size_t rank = 0; rank < module.ranks.size(); ++rank)
-    module.plan.add_programs()->set_name(fmt::format("pipeline rank {}", rank));
-  AddStages(module);
-  for (int rank = 0; rank < std::ssize(module.ranks); ++rank)
-    AddState(module, module.ranks[rank], *module.plan.mutable_programs(rank));
+  };
+  // The longest comes first, as its folded form serves most of a ramp-up.
+  for (const int count : std::views::reverse(counts)) add(/*trains=*/true, count);
+  if (module.Evaluates())
+    add(/*trains=*/false, MicroBatches(module.plan, module.plan.training().eval_samples()));
 }
 
 }  // namespace mplan

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "schema/operands.h"
+#include "schema/ops/traits.h"
 #include "schema/rank.h"
 #include "schema/schedule.h"
 #include "schema/state.h"
@@ -127,6 +128,7 @@ class Player {
   void Load(const std::vector<Call>& calls, int micro_batches) {
     ++schedule_;
     micro_batches_ = micro_batches;
+    const size_t loaded = queue.size();
     for (int number = 0; number < std::ssize(calls); ++number) {
       const Variant variant = calls[number].VariantAmong(micro_batches);
       const std::vector<VariantOp> ops = OpsOf(rank.program().blocks(calls[number].block), variant);
@@ -137,6 +139,9 @@ class Player {
       if (calls[number].with_next || (number > 0 && calls[number - 1].with_next)) {
         if (ops.size() != 1 || !ops[0].op->has_transfer()) throw Error("a group holds more than transfers");
       }
+    }
+    for (size_t i = loaded; i < queue.size(); ++i) {
+      if (queue[i].call.stream != 0) CheckUntilAwaited(calls, i);
     }
   }
 
@@ -202,6 +207,24 @@ class Player {
         }
       }
     }
+  }
+
+  // A launch on a side stream may run at any time until the main stream awaits its group or a later one.
+  void CheckUntilAwaited(const std::vector<Call>& calls, size_t place) const {
+    const Launch& side = queue[place];
+    int group = side.call_number;
+    while (group > 0 && calls[group - 1].with_next) --group;
+    for (size_t i = place + 1; i < queue.size(); ++i) {
+      const Launch& later = queue[i];
+      if (later.call.stream == side.call.stream) continue;
+      for (const int back : later.call.after) {
+        const int awaited = later.call_number - back;
+        if (awaited >= group && calls[awaited].stream == side.call.stream) return;
+      }
+      Require(!Conflict(side, later), "races with another call", *later.op);
+      Require(AxisOf(*later.op) != AxisOf(*side.op), "races for its group", *later.op);
+    }
+    Require(false, "is never awaited", *side.op);
   }
 
   void Touch(const Launch& launch) {

@@ -223,8 +223,8 @@ TEST_F(Faults, SendsOutOfOrder) {
   StoredCalls& calls = UnfoldTraining(plan(), first());
   const int early = CallOf(first(), "stage 0 send output", 0);
   // The first send changes places with the second, after both forward passes.
-  calls.SwapElements(early, CallOf(first(), "stage 0 forward", 1));
-  calls.SwapElements(early + 1, CallOf(first(), "stage 0 send output", 1));
+  SwapCalls(calls, early, CallOf(first(), "stage 0 forward", 1));
+  SwapCalls(calls, early + 1, CallOf(first(), "stage 0 send output", 1));
   Expect(
       "a message is not the one that its receiver expects: rank [0-3] is at op `stage 0 send output` .*, "
       "micro-batch 1, while rank [4-7] is at op `stage 1 receive input` .*, micro-batch 0");
@@ -232,7 +232,7 @@ TEST_F(Faults, SendsOutOfOrder) {
 
 TEST_F(Faults, AReceiveAfterItsUse) {
   StoredCalls& calls = UnfoldTraining(plan(), last());
-  calls.SwapElements(0, 1);
+  SwapCalls(calls, 0, 1);
   Expect(
       "on rank 4, op .* of block `stage 1 forward and backward` reads `layers.0.out`, which was never "
       "written");
@@ -243,7 +243,7 @@ TEST_F(Faults, TwoRanksThatEachReceiveFirst) {
     for (pb::Call& call : UnfoldTraining(plan(), *program)) call.set_with_next(false);
   }
   StoredCalls& calls = *last().mutable_training(0)->mutable_warm_up();
-  calls.SwapElements(CallOf(last(), "stage 1 send gradient", 0), CallOf(last(), "stage 1 receive input", 1));
+  SwapCalls(calls, CallOf(last(), "stage 1 send gradient", 0), CallOf(last(), "stage 1 receive input", 1));
   Expect(
       "deadlock:\n  rank 0 is at op `stage 0 receive gradient` .*, micro-batch 0, and waits for rank 4\n"
       "  rank 4 is at op `stage 1 receive input` .*, micro-batch 1, and waits for rank 0");

@@ -205,6 +205,25 @@ TEST_P(Sweep, ADroppedWaitIsCaughtExactlyWhenItMatters) {
   EXPECT_EQ(caught > 0, FindFamily(good(), pb::DATA_CONTEXT) != nullptr);
 }
 
+TEST_P(Sweep, AWaitDroppedFromACallIsCaughtExactlyWhenItMatters) {
+  int dropped = 0;
+  for (int program = 0; program < good().programs_size(); ++program) {
+    const StoredCalls& calls = good().programs(program).training(0).warm_up();
+    for (int call = 0; call < calls.size(); ++call) {
+      for (int wait = 0; wait < calls[call].after_size(); ++wait) {
+        pb::Plan plan = good();
+        auto& waits = *UnfoldTraining(plan, *plan.mutable_programs(program))[call].mutable_after();
+        waits.erase(waits.begin() + wait);
+        const std::string place = fmt::format("wait {} of call {} of program {}", wait, call, program);
+        if (!Refused(plan, place)) continue;
+        ++dropped;
+        EXPECT_NE(FaultOfExpansion(plan), "") << place;
+      }
+    }
+  }
+  EXPECT_EQ(dropped > 4, good().programs_size() > 1) << dropped;
+}
+
 TEST_P(Sweep, EveryDroppedCallIsCaught) {
   for (int program = 0; program < good().programs_size(); ++program) {
     for (int call = 0; call < good().programs(program).training(0).warm_up_size(); ++call) {
@@ -249,11 +268,12 @@ std::string DamageSchedule(pb::Program& program, Dice& dice) {
   StoredCalls& calls = *program.mutable_training(0)->mutable_warm_up();
   const int index = dice.Below(calls.size() - 1);
   pb::Call& call = calls[index];
-  switch (dice.Below(5)) {
-    case 0: calls.SwapElements(index, index + 1); return fmt::format("call {} swapped with the next", index);
+  switch (dice.Below(6)) {
+    case 0: SwapCalls(calls, index, index + 1); return fmt::format("call {} swapped with the next", index);
     case 1: InsertCall(calls, index, call); return fmt::format("call {} doubled", index);
     case 2: call.set_slot(dice.Below(static_cast<int>(program.slots()))); break;
     case 3: call.set_micro_batch(call.micro_batch() + dice.Of({-1, 1})); break;
+    case 4: call.set_stream(dice.Below(4)); break;
     default: call.set_with_next(!call.with_next());
   }
   return fmt::format("call {} changed to {}", index, call.ShortDebugString());
@@ -295,8 +315,8 @@ INSTANTIATE_TEST_SUITE_P(
         "parallel.distributed_optimizer=false model.position=learned",
         "cluster.gpus_per_node=4 parallel.fsdp=true parallel.optimizer_instances=2 model.layers=1 "
         "parallel.bucket_elements=3000 train.global_batch=12 train.eval_steps=1",
-        "cluster.gpus_per_node=2 parallel.pipeline=2 parallel.virtual_stages=2 model.layers=4 "
-        "train.global_batch=6",
+        "cluster.gpus_per_node=4 parallel.pipeline=2 parallel.virtual_stages=2 model.layers=4 "
+        "train.global_batch=12",
         "cluster.gpus_per_node=3 parallel.pipeline=3 parallel.schedule=zero-bubble model.layers=3 "
         "train.global_batch=6"),
     [](const auto& named) { return std::to_string(named.index); });

@@ -43,6 +43,7 @@ class SlowCopier final : public Device {
   std::function<void()> Sequence(std::vector<StreamedKernel> /*kernels*/, bool /*as_graph*/) override {
     return {};
   }
+  std::unique_ptr<SideStream> MakeSideStream() override { return {}; }
   Stream MainStream() const override { return nullptr; }
   void Post(uint64_t* /*word*/, uint64_t /*value*/, Stream /*stream*/) override {}
   void Append(const StampLog& /*log*/, uint64_t /*label*/, Stream /*stream*/) override {}

@@ -3,13 +3,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 #include <set>
 
 #include "runtime/exec/executor.h"
 #include "runtime/kernels/step_state.h"
 #include "schema/state.h"
-#include "support/error.h"
 #include "tests/compiler/plans.h"
 
 namespace mplan {
@@ -29,10 +29,19 @@ class Peers final : public Collectives {
     };
     return {.launch = launch, .capturable = false};
   }
-  void Exchange(pb::Axis /*axis*/, std::span<const P2pOp> /*messages*/, Stream /*stream*/) override {
-    throw Error("the test's plan has no pipeline");
+  // What arrives depends on all that was sent before.
+  void Exchange(pb::Axis /*axis*/, std::span<const P2pOp> messages, Stream /*stream*/) override {
+    for (const P2pOp& message : messages) {
+      for (float& value : std::span(message.tensor.As<float>(), message.tensor.elements())) {
+        echo_ = std::fmod(echo_ + (message.sends ? value : 0.37F), 1.0F);
+        if (!message.sends) value = echo_;
+      }
+    }
   }
   void Poll() override {}
+
+ private:
+  float echo_ = 0;
 };
 
 // The bytes of rank 0's gradients after each of two first steps, whose tokens differ.
@@ -40,14 +49,16 @@ std::string Gradients(const pb::Plan& plan, const std::unique_ptr<Device>& devic
   const Rank rank(plan, 0);
   Peers peers;
   const Executor executor(rank, *device, &peers);
-  std::vector<int64_t> ids(plan.training().micro_batch());
+  const int micro_batches = *TrainingMicroBatchCounts(plan).begin();
+  std::vector<int64_t> ids(size_t{plan.training().micro_batch()} * micro_batches);
   std::vector<int32_t> tokens(ids.size() * (plan.training().seq_length() + 1));
   std::string bytes;
   for (const uint32_t step : {1, 2}) {
     executor.EnqueueSetUp();
     *executor[FindState(rank.program(), kStepState)].As<StepState>() = {.step_samples = std::ssize(ids)};
     std::ranges::generate(tokens, [random = std::mt19937(step)]() mutable { return random() % 50; });
-    executor.EnqueueTraining({.micro_batches = 1, .tokens = tokens.data(), .sample_ids = ids.data()});
+    executor.EnqueueTraining(
+        {.micro_batches = micro_batches, .tokens = tokens.data(), .sample_ids = ids.data()});
     for (const pb::Bucket& bucket : rank.program().buckets()) {
       const View gradients = executor[bucket.gradients()];
       bytes.append(reinterpret_cast<const char*>(gradients.data), gradients.bytes());
@@ -83,6 +94,25 @@ TEST(ShuffledStreams, OnlyAMissingWaitChangesTheGradients) {
     }
   }
   EXPECT_GT(needed, 10);
+}
+
+TEST(ShuffledStreams, SoDoesAWaitThatIsMissingFromACall) {
+  pb::Plan plan = TinyPlan(
+      "model.layers=4 cluster.gpus_per_node=4 parallel.pipeline=2 parallel.virtual_stages=2 "
+      "train.precision=fp32 train.global_batch=4");
+  const std::string expected = Gradients(plan, OpenCpu());
+  EXPECT_FALSE(SomeSeedChanges(plan, expected));
+  pb::Program& program = *plan.mutable_programs(0);
+  int needed = 0;
+  for (pb::Call& call : UnfoldTraining(plan, program)) {
+    // The update's waits are for what no later op of this test reads.
+    if (call.after().empty() || RunsOnce(program.blocks(static_cast<int>(call.block())))) continue;
+    const auto waits = std::exchange(*call.mutable_after(), {});
+    ++needed;
+    EXPECT_TRUE(SomeSeedChanges(plan, expected)) << FaultOf(plan);
+    *call.mutable_after() = waits;
+  }
+  EXPECT_GT(needed, 4);
 }
 
 TEST(ShuffledStreams, ASeedRepeatsItsOrdersAndKeepsEachWait) {

@@ -43,6 +43,7 @@ class LaggingDevice final : public Device {
   std::function<void()> Sequence(std::vector<StreamedKernel> /*kernels*/, bool /*as_graph*/) override {
     return {};
   }
+  std::unique_ptr<SideStream> MakeSideStream() override { return {}; }
   Stream MainStream() const override { return {}; }
   std::unique_ptr<Fence> MakeFence() override { return std::make_unique<LaggingFence>(*this); }
 
