@@ -56,6 +56,8 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       {"concats", LowerConcats},
       {"fuse", Fuse},
       {"casts", FuseCasts},
+      // Once it is known what the forward pass keeps.
+      {"defer", DeferWeightGradients},
       {"overlap", OverlapTensorTransfers},
       // After the overlap, which needs the GEMMs that it cuts to stay where they are.
       {"activations", FuseActivations},

@@ -16,7 +16,7 @@ constexpr int64_t kMaxIncrements = 100'000;
 constexpr int64_t kMaxRampUpPasses = 1 << 25;
 
 bool Interleaves(const ParallelSpec& parallel, int64_t micro_batches) {
-  if (parallel.virtual_stages == 1) return true;
+  if (parallel.virtual_stages == 1 || parallel.schedule != PipelineSchedule::kInterleaved) return true;
   const int64_t rest = micro_batches % parallel.micro_batch_group;
   return micro_batches >= parallel.micro_batch_group && (rest == 0 || rest >= parallel.pipeline);
 }
@@ -118,7 +118,7 @@ class BatchCheck {
 
   std::vector<std::string> Offer() const {
     const ParallelSpec& parallel = spec_.parallel;
-    const bool interleaved = parallel.virtual_stages > 1 &&
+    const bool interleaved = parallel.schedule == PipelineSchedule::kInterleaved &&
                              review_.Trusts({"parallel.virtual_stages", "parallel.micro_batch_group"});
     if (key_ == "train.ramp_up.increment") {
       return {fmt::format("make `train.ramp_up.start` and `train.ramp_up.increment` multiples of {}",

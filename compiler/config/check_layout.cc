@@ -191,7 +191,17 @@ void CheckInnerContext(Review& review) {
 void CheckSchedule(Review& review) {
   const ParallelSpec& parallel = review.spec().parallel;
   const bool chunked = parallel.virtual_stages > 1;
-  if (chunked && parallel.pipeline == 1) {
+  if (parallel.schedule == PipelineSchedule::kZeroBubbleV) {
+    if (parallel.pipeline > 1 && parallel.virtual_stages == 2) return;
+    review.Refuse({.code = "needs-setting",
+                   .keys = {"parallel.schedule",
+                            parallel.pipeline > 1 ? "parallel.virtual_stages" : "parallel.pipeline"},
+                   .message = "the ZB-V schedule runs two chunks on each of several pipeline ranks",
+                   .hints = {parallel.pipeline > 1
+                                 ? "leave `parallel.virtual_stages` out, or set it to 2"
+                                 : "raise `parallel.pipeline`, or set `parallel.schedule` to \"1f1b\""}});
+    review.Doubt("parallel.virtual_stages");
+  } else if (chunked && parallel.pipeline == 1) {
     review.Refuse({.code = "needs-setting",
                    .keys = {"parallel.virtual_stages", "parallel.pipeline"},
                    .message = fmt::format("{} virtual stages need a pipeline of several ranks",
@@ -202,7 +212,7 @@ void CheckSchedule(Review& review) {
     review.Refuse(
         {.code = "needs-setting",
          .keys = {"parallel.schedule", "parallel.virtual_stages"},
-         .message = chunked ? "only the interleaved schedule runs virtual stages"
+         .message = chunked ? "only the interleaved and ZB-V schedules run virtual stages"
                             : "the interleaved schedule needs several virtual stages",
          .hints = {chunked ? "set `parallel.schedule` to \"interleaved\", or `parallel.virtual_stages` to 1"
                            : "raise `parallel.virtual_stages`, or set `parallel.schedule` to \"1f1b\""}});
@@ -254,16 +264,15 @@ void CheckStages(Review& review) {
 
 void CheckZeroBubble(Review& review) {
   const Spec& spec = review.spec();
-  const bool recomputes =
-      spec.train.recompute == Recompute::kSelective || spec.train.recompute == Recompute::kFull;
-  if (spec.parallel.schedule != PipelineSchedule::kZeroBubble || spec.parallel.pipeline == 1 || !recomputes)
+  if (spec.parallel.schedule != PipelineSchedule::kZeroBubble || spec.parallel.pipeline == 1 ||
+      spec.train.recompute != Recompute::kFull)
     return;
   review.Warn(
       {.code = "no-effect",
        .keys = {"parallel.schedule", "train.recompute"},
-       .message = "the zero-bubble schedule is hardly faster than 1F1B when activations are recomputed",
-       .notes = {"it defers weight gradients, which would need the very activations that are given up"},
-       .hints = {R"(set `train.recompute` to "none" if that fits, or `parallel.schedule` to "1f1b")"}});
+       .message = "the zero-bubble schedule is hardly faster than 1F1B when whole layers are recomputed",
+       .notes = {"it defers only the weight gradients whose inputs fit in what the forward pass kept"},
+       .hints = {R"(set `train.recompute` to "selective" if that fits, or `parallel.schedule` to "1f1b")"}});
 }
 
 void CheckNetwork(Review& review) {

@@ -124,20 +124,25 @@ void KeyTable::DeclareLayout() {
       .Default(1)
       .Between(1, kMaxLayers)
       .KnownAs("pipeline_model_parallel_size pipeline_parallel_size pipeline_parallel pp");
-  Add("parallel.virtual_stages", parallel.virtual_stages, "Chunks of layers on each pipeline rank (VPP).")
-      .Default(1)
-      .Between(1, kMaxLayers)
-      .KnownAs("virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage vpp");
   Add("parallel.schedule", parallel.schedule, "The order of a pipeline rank's forward and backward passes.")
-      .OneOf("1f1b interleaved|interleaved-1f1b zero-bubble|zb")
+      .OneOf("1f1b interleaved|interleaved-1f1b zero-bubble|zb zb-v|zbv")
       .DefaultFrom({"parallel.virtual_stages"}, R"(`"1f1b"`, or `"interleaved"` with virtual stages)",
                    [&parallel] { return parallel.virtual_stages > 1 ? "interleaved" : "1f1b"; })
       .KnownAs("pipeline_schedule");
+  // Its default is found first, while an unwritten `schedule` is still 1F1B.
+  Add("parallel.virtual_stages", parallel.virtual_stages, "Chunks of layers on each pipeline rank (VPP).")
+      .DefaultFrom(
+          {}, R"(`1`, or `2` with `schedule = "zb-v"`)",
+          [&parallel] { return int64_t{parallel.schedule == PipelineSchedule::kZeroBubbleV ? 2 : 1}; })
+      .Between(1, kMaxLayers)
+      .KnownAs("virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage vpp");
   Add("parallel.micro_batch_group", parallel.micro_batch_group,
       "Micro-batches that a rank runs before it changes chunk.")
       .DefaultFrom({"parallel.pipeline"}, "`pipeline`", [&parallel] { return parallel.pipeline; })
       .Between(1, 1 << 16)
-      .Needs(AboveOne("parallel.virtual_stages", parallel.virtual_stages))
+      .Needs({"the interleaved schedule",
+              {"parallel.schedule", "parallel.virtual_stages"},
+              [&parallel] { return parallel.schedule == PipelineSchedule::kInterleaved; }})
       .KnownAs("microbatch_group_size_per_vp_stage microbatch_group_size_per_virtual_pipeline_stage");
   Add("parallel.stage_layers", parallel.stage_layers,
       "Layers in each of the `pipeline` x `virtual_stages` stages.")

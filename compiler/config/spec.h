@@ -17,7 +17,7 @@ enum class ActivationKind : uint8_t { kSwiGlu, kGelu, kGeluTanh, kGeGlu, kClampe
 enum class PositionKind : uint8_t { kRope, kLearned };
 enum class Precision : uint8_t { kFp32, kBf16, kFp16, kFp8 };
 enum class Recompute : uint8_t { kNone, kSelective, kFull, kAuto };
-enum class PipelineSchedule : uint8_t { kOneForwardOneBackward, kInterleaved, kZeroBubble };
+enum class PipelineSchedule : uint8_t { kOneForwardOneBackward, kInterleaved, kZeroBubble, kZeroBubbleV };
 enum class RankOrder : uint8_t { kDataThenPipeline, kPipelineThenData };
 enum class RateSchedule : uint8_t { kConstant, kLinear, kCosine, kInverseSquareRoot, kWarmupStableDecay };
 enum class FinalDecay : uint8_t { kExponential, kLinear, kCosine, kMinusSqrt };
@@ -221,6 +221,18 @@ struct ParallelSpec {
   double timeout_seconds = 0;
   std::string net;                       // NCCL's network module, for the groups that name none.
   std::map<std::string, NcclSpec> nccl;  // By kind of group: "tp", "cp", "dp", "pp" or "ep".
+
+  int Stages() const { return static_cast<int>(pipeline * virtual_stages); }
+  bool DefersWeightGradients() const { return pipeline > 1 && schedule >= PipelineSchedule::kZeroBubble; }
+  // Stages go round the pipeline's ranks, or in ZB-V down them and back up. Stage s is its rank's chunk
+  // s / pipeline.
+  int StageOf(int64_t rank, int64_t chunk) const {
+    const bool returns = schedule == PipelineSchedule::kZeroBubbleV && chunk == 1;
+    return static_cast<int>(chunk * pipeline + (returns ? pipeline - 1 - rank : rank));
+  }
+  int RankOf(int64_t stage) const {
+    return StageOf(stage % pipeline, stage / pipeline) % static_cast<int>(pipeline);
+  }
 };
 
 struct RampUpSpec {

@@ -152,7 +152,7 @@ struct Module {
   std::vector<Weight> weights;
   std::vector<ParameterLabel> parameter_labels;
   std::vector<Stage> stages;
-  std::vector<PipelineRank> ranks;  // Stage s is on rank s % ranks.
+  std::vector<PipelineRank> ranks;
   ModelFlops flops;
 
   // What every rank runs once, and between a step's last gradient and its update.

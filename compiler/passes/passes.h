@@ -34,6 +34,9 @@ void Fuse(Module& module);
 // Folds FP8 casts and transpositions into the kernels that make their inputs.
 void FuseCasts(Module& module);
 
+// For a zero-bubble schedule, moves weight gradients into a phase of their own.
+void DeferWeightGradients(Module& module);
+
 // Cuts tensor-parallel transfers and their GEMMs into pieces that can run side by side.
 void OverlapTensorTransfers(Module& module);
 

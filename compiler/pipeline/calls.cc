@@ -111,10 +111,10 @@ void Store(std::span<const Call> calls, int shift, google::protobuf::RepeatedPtr
 
 }  // namespace
 
-std::vector<std::vector<Call>> CallsOf(const Order& order, const std::vector<StageBlocks>& stages,
-                                       int micro_batches) {
+std::vector<std::vector<Call>> CallsOf(const ParallelSpec& parallel, const Order& order,
+                                       const std::vector<StageBlocks>& stages, int micro_batches) {
   std::vector<std::vector<Call>> calls;
-  for (const std::vector<Launch>& launches : PlayInLockStep(order, stages, micro_batches))
+  for (const std::vector<Launch>& launches : PlayInLockStep(parallel, order, stages, micro_batches))
     calls.push_back(Place(launches, stages.size() / order.size(), micro_batches));
   return calls;
 }

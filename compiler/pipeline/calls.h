@@ -33,8 +33,8 @@ struct StageBlocks {
 
 // Each pipeline rank's calls: its steps, the communication beside them, the waits for that, and a slot for
 // each micro-batch in flight.
-std::vector<std::vector<Call>> CallsOf(const Order& order, const std::vector<StageBlocks>& stages,
-                                       int micro_batches);
+std::vector<std::vector<Call>> CallsOf(const ParallelSpec& parallel, const Order& order,
+                                       const std::vector<StageBlocks>& stages, int micro_batches);
 
 // Adds a block that runs when all others have finished.
 void EndWith(int block, int micro_batches, std::vector<Call>& calls);

@@ -15,8 +15,10 @@ constexpr int kNever = -1;
 
 class LockStep {
  public:
-  LockStep(const Order& order, const std::vector<StageBlocks>& stages, int micro_batches)
-      : order_(order),
+  LockStep(const ParallelSpec& parallel, const Order& order, const std::vector<StageBlocks>& stages,
+           int micro_batches)
+      : parallel_(parallel),
+        order_(order),
         stages_(stages),
         ranks_(static_cast<int>(order.size())),
         micro_batches_(micro_batches),
@@ -63,8 +65,8 @@ class LockStep {
     return launches;
   }
 
-  int StageOf(int rank, int chunk) const { return chunk * ranks_ + rank; }
-  int RankOf(int stage) const { return stage % ranks_; }
+  int StageOf(int rank, int chunk) const { return parallel_.StageOf(rank, chunk); }
+  int RankOf(int stage) const { return parallel_.RankOf(stage); }
   const PhaseBlocks& BlocksOf(int stage, const Task& task) const { return stages_[stage].Of(task.phase); }
   static int Sender(int stage, const Task& task) {
     return task.phase == Phase::kForward ? stage - 1 : stage + 1;
@@ -138,6 +140,7 @@ class LockStep {
     }
   }
 
+  const ParallelSpec& parallel_;
   const Order& order_;
   const std::vector<StageBlocks>& stages_;
   int ranks_;
@@ -151,9 +154,9 @@ class LockStep {
 
 }  // namespace
 
-std::vector<std::vector<Launch>> PlayInLockStep(const Order& order, const std::vector<StageBlocks>& stages,
-                                                int micro_batches) {
-  return LockStep(order, stages, micro_batches).Play();
+std::vector<std::vector<Launch>> PlayInLockStep(const ParallelSpec& parallel, const Order& order,
+                                                const std::vector<StageBlocks>& stages, int micro_batches) {
+  return LockStep(parallel, order, stages, micro_batches).Play();
 }
 
 }  // namespace mplan

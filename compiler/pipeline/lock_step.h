@@ -23,7 +23,7 @@ struct Launch {
 };
 
 // For each pipeline rank.
-std::vector<std::vector<Launch>> PlayInLockStep(const Order& order, const std::vector<StageBlocks>& stages,
-                                                int micro_batches);
+std::vector<std::vector<Launch>> PlayInLockStep(const ParallelSpec& parallel, const Order& order,
+                                                const std::vector<StageBlocks>& stages, int micro_batches);
 
 }  // namespace mplan

@@ -10,7 +10,7 @@ namespace mplan {
 struct Task {
   Phase phase = Phase::kForward;
   int micro_batch = 0;
-  int chunk = 0;  // Chunk c of rank r is stage c * ranks + r.
+  int chunk = 0;
 };
 
 // Tasks that run with no transfer between them.

@@ -24,6 +24,7 @@ std::string DescribeLayout(const Trial& trial) {
   if (parallel.pipeline > 1) {
     std::string schedule = parallel.schedule == PipelineSchedule::kZeroBubble ? "zero-bubble" : "1f1b";
     if (parallel.virtual_stages > 1) schedule = fmt::format("in {} chunks", parallel.virtual_stages);
+    if (parallel.schedule == PipelineSchedule::kZeroBubbleV) schedule = "zb-v";
     parts.push_back(fmt::format("pipeline {} {}", parallel.pipeline, schedule));
     if (!parallel.stage_layers.empty())
       parts.push_back(fmt::format("layers {}", fmt::join(parallel.stage_layers, "+")));

@@ -104,6 +104,7 @@ std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on
       {Kind::kLayout, "pipeline", n, dense, {pipeline}},
       {Kind::kLayout, "interleaved pipeline", n, dense, {pipeline, "parallel.virtual_stages=2"}},
       {Kind::kLayout, "zero-bubble pipeline", n, dense, {pipeline, "parallel.schedule=zero-bubble"}},
+      {Kind::kLayout, "ZB-V pipeline", n, dense, {pipeline, "parallel.schedule=zb-v"}},
       {Kind::kLayout, "context", n, dense, {context}},
       {Kind::kLayout,
        "windows in bf16",

@@ -26,7 +26,9 @@ std::vector<int64_t> LeastSlots(const Layout& layout, int micro_batches) {
   const int64_t chunks = layout.virtual_stages;
   std::vector<int64_t> slots;
   for (int64_t later_ranks = layout.pipeline - 1; later_ranks >= 0; --later_ranks) {
-    const int64_t warm_up = chunks == 1 ? later_ranks : 2 * later_ranks + (chunks - 1) * layout.pipeline;
+    int64_t warm_up = chunks == 1 ? later_ranks : 2 * later_ranks + (chunks - 1) * layout.pipeline;
+    if (layout.schedule == PipelineSchedule::kZeroBubbleV)
+      warm_up = std::min<int64_t>(2 * layout.pipeline - 1, micro_batches);
     slots.push_back(std::min(warm_up + 1, micro_batches * chunks));
   }
   return slots;
@@ -35,7 +37,8 @@ std::vector<int64_t> LeastSlots(const Layout& layout, int micro_batches) {
 // A rank does all its work after the first micro-batch has reached it, and before the last has left. Only the
 // first stage's gathers and reductions are certain to hold a pass up.
 double LeastSeconds(const Layout& layout, const std::vector<StageSketch>& stages, int micro_batches) {
-  const bool defers = layout.schedule == PipelineSchedule::kZeroBubble;
+  const ParallelSpec parallel = PipelineOf(layout);
+  const bool defers = parallel.DefersWeightGradients();
   const auto first_forward = [&](int64_t stage) {
     return std::max(stages[stage].forward, stage == 0 ? stages[stage].gather : 0);
   };
@@ -47,7 +50,8 @@ double LeastSeconds(const Layout& layout, const std::vector<StageSketch>& stages
   double way_there_and_back = 0;
   for (int64_t rank = 0; rank < layout.pipeline; ++rank) {
     double work = 0;
-    for (int64_t stage = rank; stage < std::ssize(stages); stage += layout.pipeline) {
+    for (int64_t chunk = 0; chunk < layout.virtual_stages; ++chunk) {
+      const int stage = parallel.StageOf(rank, chunk);
       work += (micro_batches - 1) * (stages[stage].forward + stages[stage].backward) + first_forward(stage) +
               last_backward(stage);
     }
@@ -178,11 +182,13 @@ double FamilyBounds::StateBytes(const Layout& layout, const PartCost& stage) con
 
 bool FamilyBounds::MayFit(const Layout& layout, const std::vector<PartCost>& stages,
                           const std::vector<int64_t>& slots) const {
+  const ParallelSpec parallel = PipelineOf(layout);
   bool has_room_to_work = false;
   for (int64_t rank = 0; rank < layout.pipeline; ++rank) {
     double bytes = 0;
     double slot_bytes = 0;
-    for (int64_t stage = rank; stage < std::ssize(stages); stage += layout.pipeline) {
+    for (int64_t chunk = 0; chunk < layout.virtual_stages; ++chunk) {
+      const int stage = parallel.StageOf(rank, chunk);
       bytes += StateBytes(layout, stages[stage]);
       // Beside what its layers keep, a slot holds the output and the gradients that pass between stages.
       const double passed_bytes = (stage == 0 ? 2 : 3) * MessageBytes(layout);
@@ -191,7 +197,7 @@ bool FamilyBounds::MayFit(const Layout& layout, const std::vector<PartCost>& sta
         slot_bytes = std::max(slot_bytes, stages[stage].activation_bytes + passed_bytes);
     }
     double activation_bytes = static_cast<double>(slots[rank]) * slot_bytes;
-    if (rank + 1 == layout.pipeline)
+    if (rank == parallel.RankOf(parallel.Stages() - 1))
       activation_bytes = std::max(activation_bytes, stages.back().activation_bytes);
     if (bytes + kActivationMargin * activation_bytes > room_bytes_) return false;
     has_room_to_work |= bytes + kActivationMargin * stages.back().scratch_bytes <= room_bytes_;

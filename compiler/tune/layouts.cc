@@ -50,6 +50,7 @@ LayoutFamily Pipelines(Layout layout, const Spec& spec, const Layout& wanted) {
     add(PipelineSchedule::kOneForwardOneBackward, 1);
     if (pipeline == 1) continue;
     add(PipelineSchedule::kZeroBubble, 1);
+    if (2 * pipeline <= spec.model.layers) add(PipelineSchedule::kZeroBubbleV, 2);
     if (spec.train.global_batch / unit % pipeline != 0) continue;
     const int64_t most_chunks = std::max(kMostVirtualStages, wanted.virtual_stages);
     for (int64_t chunks = 2; chunks <= std::min(most_chunks, spec.model.layers / pipeline); ++chunks)
@@ -125,6 +126,13 @@ Layout LayoutOf(const Spec& spec) {
           .recompute = spec.train.recompute};
 }
 
+ParallelSpec PipelineOf(const Layout& layout) {
+  return {.pipeline = layout.pipeline,
+          .virtual_stages = layout.virtual_stages,
+          .schedule = layout.schedule,
+          .micro_batch_group = layout.pipeline};
+}
+
 Spread ShardGroup(const Layout& layout, const Spec& spec, WeightKind kind) {
   if (kind == kExpertWeights && spec.model.moe.experts == 0) return {};
   const int64_t stride = kind == kDenseWeights ? layout.tensor : layout.expert * layout.expert_tensor;
@@ -151,7 +159,7 @@ std::vector<LayoutFamily> LayoutFamilies(const Spec& spec, const Layout& wanted)
 }
 
 std::vector<std::string> OverridesFor(const Layout& layout, const Spec& spec) {
-  constexpr std::array kSchedules = {"1f1b", "interleaved", "zero-bubble"};
+  constexpr std::array kSchedules = {"1f1b", "interleaved", "zero-bubble", "zb-v"};
   constexpr std::array kRecomputation = {"none", "selective", "full", "auto"};
   std::vector<std::string> overrides;
   const auto set = [&overrides](std::string_view key, const auto& value) {
@@ -173,7 +181,7 @@ std::vector<std::string> OverridesFor(const Layout& layout, const Spec& spec) {
   set("parallel.pipeline", layout.pipeline);
   set("parallel.virtual_stages", layout.virtual_stages);
   set("parallel.schedule", kSchedules.at(static_cast<size_t>(layout.schedule)));
-  if (layout.virtual_stages > 1) set("parallel.micro_batch_group", layout.pipeline);
+  if (layout.schedule == PipelineSchedule::kInterleaved) set("parallel.micro_batch_group", layout.pipeline);
   if (!spec.parallel.stage_layers.empty()) set("parallel.stage_layers", "");
   if (layout.fsdp || spec.parallel.fsdp) set("parallel.fsdp", layout.fsdp);
   set("train.micro_batch", layout.micro_batch);

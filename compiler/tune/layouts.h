@@ -27,6 +27,8 @@ struct Layout {
 };
 
 Layout LayoutOf(const Spec& spec);
+// Only what decides the stages and their order.
+ParallelSpec PipelineOf(const Layout& layout);
 
 // Dense weights and experts have different replicas.
 enum WeightKind : uint8_t { kDenseWeights, kExpertWeights, kWeightKinds };

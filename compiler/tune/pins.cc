@@ -61,10 +61,6 @@ LayoutFamily WithPins(LayoutFamily family, const Pins& pins, const Spec& spec) {
   const Layout own = LayoutOf(spec);
   if (PinsRecomputation(pins, spec)) {
     for (Layout& layout : family) layout.recompute = own.recompute;
-    // It would undo the zero-bubble schedule.
-    if (own.recompute != Recompute::kNone)
-      std::erase_if(family,
-                    [](const Layout& layout) { return layout.schedule == PipelineSchedule::kZeroBubble; });
   }
   for (const Pinnable& pinnable : kPinnable) {
     if (std::ranges::count(pins, pinnable.key) == 0) continue;

@@ -196,13 +196,10 @@ class Search {
     }
   }
 
-  // Recomputation never saves time, so it is tried only where less of it does not fit. It would undo
-  // the zero-bubble schedule.
+  // Recomputation never saves time, so it is tried only where less of it does not fit.
   void RecomputeMore(Candidate candidate, double seconds) {
     Recompute& recompute = candidate.layout.recompute;
-    if (recompute == Recompute::kAuto || candidate.layout.schedule == PipelineSchedule::kZeroBubble ||
-        PinsRecomputation(options_.pins, spec_))
-      return;
+    if (recompute == Recompute::kAuto || PinsRecomputation(options_.pins, spec_)) return;
     recompute = recompute == Recompute::kNone ? Recompute::kSelective : Recompute::kAuto;
     candidate.evidence = Evidence::kLessRecomputation;
     queue_.emplace(seconds, candidate);

@@ -32,18 +32,18 @@ double PassSeconds(const StageSketch& stage, bool is_first, int role, Variant va
 }  // namespace
 
 ScheduleSketch::ScheduleSketch(const Layout& layout, int micro_batches, double transfer_seconds)
-    : defers_(layout.schedule == PipelineSchedule::kZeroBubble),
+    : defers_(PipelineOf(layout).DefersWeightGradients()),
       micro_batches_(micro_batches),
       update_block_(static_cast<int>(layout.pipeline * layout.virtual_stages) * kRoles),
       work_(layout.pipeline) {
-  const auto ranks = static_cast<int>(layout.pipeline);
+  const ParallelSpec parallel = PipelineOf(layout);
   const int count = update_block_ / kRoles;
   std::vector<StageBlocks> blocks;
   for (int stage = 0; stage < count; ++stage) {
     const int first = stage * kRoles;
     const auto message = [&](Role role, int peer, bool sends) -> std::vector<int> {
       if (peer < 0 || peer == count) return {};
-      work_[stage % ranks].messages[first + role] = {peer % ranks, sends, transfer_seconds};
+      work_[parallel.RankOf(stage)].messages[first + role] = {parallel.RankOf(peer), sends, transfer_seconds};
       return {first + role};
     };
     blocks.push_back({.forward = {message(kReceiveInput, stage - 1, false), first + kForward,
@@ -52,13 +52,9 @@ ScheduleSketch::ScheduleSketch(const Layout& layout, int micro_batches, double t
                                    message(kSendGradient, stage - 1, true)},
                       .weights = {.compute = first + kWeights}});
   }
-  const ParallelSpec parallel = {.pipeline = layout.pipeline,
-                                 .virtual_stages = layout.virtual_stages,
-                                 .schedule = layout.schedule,
-                                 .micro_batch_group = layout.pipeline};
   std::vector<std::vector<Call>> calls =
-      CallsOf(TrainingOrder(parallel, micro_batches), blocks, micro_batches);
-  for (int rank = 0; rank < ranks; ++rank) {
+      CallsOf(parallel, TrainingOrder(parallel, micro_batches), blocks, micro_batches);
+  for (int rank = 0; rank < parallel.pipeline; ++rank) {
     work_[rank].calls = std::move(calls[rank]);
     EndWith(update_block_, micro_batches, work_[rank].calls);
   }

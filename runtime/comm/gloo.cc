@@ -6,6 +6,7 @@
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <span>
@@ -154,9 +155,15 @@ class GlooCollectives final : public Collectives {
   void Exchange(pb::Axis axis, std::span<const P2pOp> messages) {
     std::vector<std::pair<const P2pOp*, std::unique_ptr<gloo::transport::UnboundBuffer>>> pending;
     int peer = 0;
+    // In ZB-V, the rank at the turn sends to itself.
+    std::array<std::vector<View>, 2> own;  // By whether they are sent.
+    for (const P2pOp& message : messages) {
+      if (message.peer == rank_.Coordinate(axis)) own.at(message.sends ? 1 : 0).push_back(message.tensor);
+    }
+    for (size_t i = 0; i < own[0].size(); ++i) Copy(own[0][i], own[1].at(i));
     try {
       for (const P2pOp& message : messages) {
-        if (message.tensor.elements() == 0) continue;
+        if (message.tensor.elements() == 0 || message.peer == rank_.Coordinate(axis)) continue;
         peer = rank_.Group(axis)[message.peer];
         auto buffer = context_->createUnboundBuffer(message.tensor.data, message.tensor.bytes());
         message.sends ? buffer->send(peer, axis) : buffer->recv(peer, axis);

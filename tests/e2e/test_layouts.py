@@ -73,6 +73,7 @@ FEATURES = {
     "tied-across-stages": ("gpt2", 3, {"pipeline": 3, "stage_layers": [0, 5, 0]}),
     "interleaved": ("gpt2", 2, {"pipeline": 2, "virtual_stages": 2}),
     "zero-bubble": ("gpt2", 4, {"pipeline": 4, "schedule": "zero-bubble"}),
+    "zb-v": ("gpt2", 4, {"pipeline": 2, "schedule": "zb-v", "train.recompute": "selective"}),
     "fewer-micro-batches-than-stages": ("llama", 8, {"pipeline": 4, "train.micro_batch": 4}),
     "context": ("gpt2", 4, {"context": 4}),
     "context-hierarchical": ("gpt2", 8, {"context": 8, "context_inner": 4}),
@@ -271,7 +272,7 @@ FEATURES |= {
     "fsdp-one-bucket": ("llama", 2, {"fsdp": True, "train.recompute": "full"}),
     "hsdp-context": ("few-kv", 4, FSDP | {"optimizer_instances": 2, "context": 2}),
     "fsdp-tensor": ("gpt2", 4, FSDP | {"tensor": 2, "tensor_overlap": True, "train.recompute": "selective"}),
-    "fsdp-zero-bubble": ("gpt2", 4, FSDP | {"pipeline": 2, "schedule": "zero-bubble"}),
+    "fsdp-zb-v": ("gpt2", 4, FSDP | {"pipeline": 2, "schedule": "zb-v"}),
     "fsdp-delta-net": ("packed-hybrid", 2, FSDP),
     "fsdp-experts": ("shared-gpt2", 8, FSDP | {"expert": 2, "pipeline": 2, "virtual_stages": 2}),
 }
@@ -300,7 +301,7 @@ def random_layout(seed, folder):
             "bucket_elements": draw.choice([1000, 10**6]),
             "train.micro_batch": draw.choice([1, 2, 4]),
             "train.recompute": draw.choice(["none", "selective", "full"]),
-        } | draw.choice([{}, {"schedule": "zero-bubble"}, {"virtual_stages": 2}])
+        } | draw.choice([{}, {"schedule": "zero-bubble"}, {"schedule": "zb-v"}, {"virtual_stages": 2}])
         if "model.moe.experts" in MODELS[model]:
             keys |= {"expert": draw.choice([1, 2, 4]), "expert_tensor": draw.choice([1, 2])}
         config = write_config(folder, COMMON | MODELS[model] | layout(8, keys))

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <ranges>
+#include <unordered_set>
 
 #include "compiler/ir/uses.h"
 #include "compiler/ops/ops.h"
@@ -47,35 +48,26 @@ Code Backward(Module& module, Graph& graph, const Graph* next) {
   return backward;
 }
 
-// No other stage waits for these, so a zero-bubble schedule runs them when it would be idle.
-void DeferWeightGradients(const Module& module, const Stage& stage, Code& backward) {
-  const Tensors& tensors = module.tensors;
-  const auto is_dispatched = [&tensors](const Operand& operand) {
-    return tensors.TypeOf(operand.tensor).dispatched;
-  };
+// Where two stages of one rank share a weight, the later stage starts its gradient.
+void JoinSums(const Tensors& tensors, Code& backward, std::unordered_set<TensorId>& started) {
   for (Instruction& instruction : backward) {
-    // Waiting would keep all that a recomputed layer was meant to give up, or the experts' room for each
-    // layer.
-    const bool recomputed =
-        stage.HasLayer(instruction.layer) &&
-        (module.recompute.cheap_ops || instruction.layer - stage.first_layer < module.recompute.whole_layers);
-    if (!recomputed && Results(tensors, instruction.op).empty() &&
-        std::ranges::none_of(Operands(instruction.op), is_dispatched))
-      instruction.phase = Phase::kWeights;
+    if (instruction.op.accumulation() != pb::Op::ADD_AFTER_FIRST) continue;
+    for (const Operand& operand : Operands(instruction.op)) {
+      if (operand.field->use == pb::SUM && tensors.Lasts(operand.tensor) &&
+          !started.insert(operand.tensor).second)
+        instruction.op.set_accumulation(pb::Op::ADD);
+    }
   }
-  std::ranges::stable_partition(backward,
-                                [](const Instruction& next) { return next.phase == Phase::kBackward; });
 }
 
 }  // namespace
 
 void Differentiate(Module& module) {
-  const ParallelSpec& parallel = module.spec.parallel;
+  std::unordered_set<TensorId> started;
   const Graph* next = nullptr;
   for (Stage& stage : std::views::reverse(module.stages)) {
     Code backward = Backward(module, stage.training, next);
-    if (parallel.schedule == PipelineSchedule::kZeroBubble && parallel.pipeline > 1)
-      DeferWeightGradients(module, stage, backward);
+    JoinSums(module.tensors, backward, started);
     std::ranges::move(backward, std::back_inserter(stage.training.code));
     next = &stage.training;
   }

@@ -64,12 +64,13 @@ class CaptureBuffers {
 
   // With room for a tensor of this type from each layer of any of the rank's stages.
   TensorId Buffer(size_t stage, pb::Hook hook, uint32_t part, Type type) {
-    const auto ranks = static_cast<size_t>(module_.spec.parallel.pipeline);
-    TensorId& buffer = tensors_[{stage % ranks, hook, part}];
+    const ParallelSpec& parallel = module_.spec.parallel;
+    const int rank = parallel.RankOf(static_cast<int64_t>(stage));
+    TensorId& buffer = tensors_[{rank, hook, part}];
     if (buffer != kNoTensor) return buffer;
     int64_t most = 0;
-    for (size_t other = stage % ranks; other < module_.stages.size(); other += ranks)
-      most = std::max(most, std::ssize(Layers(other, hook)));
+    for (int chunk = 0; chunk < parallel.virtual_stages; ++chunk)
+      most = std::max(most, std::ssize(Layers(parallel.StageOf(rank, chunk), hook)));
     type = {type.dtype, type.rows * most, type.cols};
     return buffer = module_.tensors.New(fmt::format("capture.{}", InfoOf(hook).parts.at(part).act_name), type,
                                         pb::Buffer::CAPTURE);
@@ -93,7 +94,7 @@ class CaptureBuffers {
 
   Module& module_;
   std::vector<int64_t> captured_;
-  std::map<std::tuple<size_t, pb::Hook, uint32_t>, TensorId> tensors_;  // By pipeline rank, hook and part.
+  std::map<std::tuple<int, pb::Hook, uint32_t>, TensorId> tensors_;  // By pipeline rank, hook and part.
   std::map<pb::Hook, TensorId> scratches_;
 };
 

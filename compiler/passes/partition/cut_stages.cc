@@ -1,5 +1,5 @@
-// A stage is a run of layers. Whatever is live at its end crosses to the next, and a weight that two stages
-// read has a copy on each.
+// A stage is a run of layers. Whatever is live at its end crosses to the next, and a weight that two ranks'
+// stages read has a copy on each.
 
 #include <algorithm>
 #include <map>
@@ -120,7 +120,8 @@ void CutStages(Module& module) {
     Stage stage{.first_layer = next_layer, .layers = static_cast<int>(counts[index])};
     next_layer += stage.layers;
     Renaming renaming(module.tensors);
-    if (is_last) CopySharedWeights(module, training.spans(), stage.first_layer, renaming);
+    if (is_last && parallel.RankOf(static_cast<int64_t>(index)) != 0)
+      CopySharedWeights(module, training.spans(), stage.first_layer, renaming);
     const int first = index == 0 ? kEmbeddingLayer : stage.first_layer;
     const int last = is_last ? kHeadLayer : next_layer - 1;
     stage.training = training.Cut(first, last, renaming);

@@ -147,7 +147,7 @@ void PlaceRanks(Module& module) {
 
   const std::vector<uint32_t> pipelines = Groups(world, {pipeline});
   add(pb::PIPELINE, "pp", pipeline.size, pipelines);
-  if (pipeline.size > 1 && SharesWeightsBetweenEnds(module))
+  if (parallel.RankOf(parallel.Stages() - 1) != 0 && SharesWeightsBetweenEnds(module))
     add(pb::EMBEDDING, "pp", 2, Ends(pipelines, pipeline.size));
 }
 

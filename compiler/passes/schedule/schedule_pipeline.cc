@@ -12,24 +12,26 @@ namespace mplan {
 namespace {
 
 // Whether the last stage always runs a micro-batch's backward pass straight after its forward pass.
-bool LastStageRunsBothAtOnce(const Order& order, int last_chunk) {
-  return std::ranges::all_of(order.back(), [last_chunk](const ScheduleStep& step) {
-    const Task& first = step.front();
-    if (first.phase != Phase::kForward || first.chunk != last_chunk) return true;
-    return step.back().phase == Phase::kBackward && step.back().chunk == last_chunk &&
-           step.back().micro_batch == first.micro_batch;
-  });
+bool LastStageRunsBothAtOnce(const ParallelSpec& parallel, int micro_batches) {
+  const auto last_chunk = static_cast<int>(parallel.virtual_stages) - 1;
+  const Order order = TrainingOrder(parallel, micro_batches);
+  return std::ranges::all_of(
+      order[parallel.RankOf(parallel.Stages() - 1)], [last_chunk](const ScheduleStep& step) {
+        const Task& first = step.front();
+        if (first.phase != Phase::kForward || first.chunk != last_chunk) return true;
+        return step.back().phase == Phase::kBackward && step.back().chunk == last_chunk &&
+               step.back().micro_batch == first.micro_batch;
+      });
 }
 
 // Adds one stage's blocks to the program of its rank.
 class StageWriter {
  public:
   StageWriter(Module& module, int stage, std::string purpose)
-      : ranks_(static_cast<int>(module.spec.parallel.pipeline)),
+      : parallel_(module.spec.parallel),
         stage_(stage),
-        uses_fsdp_(module.spec.parallel.fsdp),
         layers_(module.stages[stage]),
-        program_(*module.plan.mutable_programs(stage % ranks_)),
+        program_(*module.plan.mutable_programs(parallel_.RankOf(stage))),
         prefix_(module.stages.size() > 1 ? fmt::format("stage {} {}", stage, purpose) : std::move(purpose)) {}
 
   // In one block, forward and backward share memory more tightly and make a single CUDA graph.
@@ -38,7 +40,7 @@ class StageWriter {
     const bool defers = std::ranges::count(graph.code, Phase::kWeights, &Instruction::phase) > 0;
     // In its block, a collective overlaps op by op, but holds up whatever follows the block. So it stays
     // there only where nothing comes before, or nothing after. FSDP's passes need the group themselves.
-    const bool ends_rank = stage_ < ranks_;
+    const bool ends_rank = stage_ < parallel_.pipeline;
     Code gathers = Detach(graph.code, pb::Op::FIRST_MICRO_BATCH, stage_ == 0 ? "" : "F");
     Code reductions = Detach(graph.code, pb::Op::LAST_MICRO_BATCH, stage_ == 0 && !defers ? "" : "FB");
     Code late_reductions = Detach(graph.code, pb::Op::LAST_MICRO_BATCH, ends_rank ? "" : "W");
@@ -81,7 +83,7 @@ class StageWriter {
 
   Code Detach(Code& code, pb::Op::When when, std::string_view phases) const {
     Code detached;
-    if (uses_fsdp_) return detached;
+    if (parallel_.fsdp) return detached;
     for (Instruction& next : code) {
       if (IsIn(phases, next) && IsOfBuckets(next, when))
         detached.push_back({.op = std::exchange(next.op, {})});
@@ -103,7 +105,7 @@ class StageWriter {
   pb::Block& NewBlock(const std::string& name) {
     pb::Block& block = *program_.add_blocks();
     block.set_name(prefix_ + name);
-    block.set_chunk(stage_ / ranks_);
+    block.set_chunk(stage_ / parallel_.pipeline);
     block.set_first_layer(layers_.first_layer);
     block.set_layers(layers_.layers);
     return block;
@@ -130,15 +132,14 @@ class StageWriter {
       pb::Transfer& transfer = *op.mutable_transfer();
       transfer.set_sent(sends ? crossing.*part : kNoTensor);
       transfer.set_received(sends ? kNoTensor : crossing.*part);
-      transfer.set_peer(peer_stage % ranks_);
+      transfer.set_peer(parallel_.RankOf(peer_stage));
       blocks.push_back(program_.blocks_size() - 1);
     }
     return blocks;
   }
 
-  int ranks_;
+  const ParallelSpec& parallel_;
   int stage_;
-  bool uses_fsdp_;
   const Stage& layers_;
   pb::Program& program_;
   std::string prefix_;
@@ -191,10 +192,8 @@ void SchedulePipeline(Module& module) {
   const ParallelSpec& parallel = module.spec.parallel;
   const auto stages = static_cast<int>(module.stages.size());
   const std::set<int> counts = TrainingMicroBatchCounts(module.plan);
-  const bool merged = std::ranges::all_of(counts, [&](int count) {
-    return LastStageRunsBothAtOnce(TrainingOrder(parallel, count),
-                                   static_cast<int>(parallel.virtual_stages) - 1);
-  });
+  const bool merged =
+      std::ranges::all_of(counts, [&](int count) { return LastStageRunsBothAtOnce(parallel, count); });
   std::vector<StageBlocks> training;
   std::vector<StageBlocks> evaluation;
   for (int stage = 0; stage < stages; ++stage) {
@@ -208,8 +207,8 @@ void SchedulePipeline(Module& module) {
     endings[rank] = AddState(module, module.ranks[rank], *module.plan.mutable_programs(rank));
 
   const auto add = [&](bool trains, int count) {
-    auto calls = trains ? CallsOf(TrainingOrder(parallel, count), training, count)
-                        : CallsOf(EvaluationOrder(parallel, count), evaluation, count);
+    auto calls = trains ? CallsOf(parallel, TrainingOrder(parallel, count), training, count)
+                        : CallsOf(parallel, EvaluationOrder(parallel, count), evaluation, count);
     for (int rank = 0; rank < parallel.pipeline; ++rank) {
       pb::Program& program = *module.plan.mutable_programs(rank);
       const int ending = trains ? endings[rank].update : endings[rank].evaluation;

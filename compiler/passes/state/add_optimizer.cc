@@ -24,7 +24,7 @@ class UpdateWriter {
       : module_(module),
         tensors_(module.tensors),
         rank_(module.ranks[index]),
-        has_head_(index + 1 == module.ranks.size()),
+        has_head_(std::cmp_equal(index, module.spec.parallel.RankOf(module.spec.parallel.Stages() - 1))),
         contents_(FillBuckets(module, index, groups)),
         squares_(tensors_.Columns(module.totals, tensors_.TypeOf(module.totals).cols - 1, 1)),
         head_sums_(tensors_.Columns(module.totals, 0, tensors_.TypeOf(module.totals).cols - 1)) {}

@@ -19,7 +19,9 @@ constexpr int64_t kAlignedElements = kBufferAlignment / 2;
 
 std::vector<std::pair<OpPlace, const Weight*>> Completions(const Module& module, size_t rank) {
   std::unordered_map<TensorId, OpPlace> last_sums;
-  for (size_t stage = rank; stage < module.stages.size(); stage += module.spec.parallel.pipeline) {
+  // In the order of the backward pass, for a weight that two of the rank's stages share.
+  for (int64_t chunk = module.spec.parallel.virtual_stages; chunk-- > 0;) {
+    const size_t stage = module.spec.parallel.StageOf(static_cast<int64_t>(rank), chunk);
     const Code& code = module.stages[stage].training.code;
     for (size_t op = 0; op < code.size(); ++op) {
       if (code[op].op.accumulation() == pb::Op::OVERWRITE) continue;

@@ -42,13 +42,15 @@ struct Stay {
 class Rewriter {
  public:
   Rewriter(Module& module, const Homes& homes, const std::vector<BucketContents>& contents,
-           const std::vector<pb::Bucket>& buckets, Code& code)
+           const std::vector<pb::Bucket>& buckets, size_t stage, Code& code, std::set<size_t>& cleared)
       : module_(module),
         tensors_(module.tensors),
         homes_(homes),
         contents_(contents),
         buckets_(buckets),
+        stage_(stage),
         code_(code),
+        cleared_(cleared),
         before_(code.size()),
         after_(code.size()) {}
 
@@ -172,6 +174,7 @@ class Rewriter {
 
     const pb::Axis instances = ReplicasOf(contents_[sum.bucket].kind).across_instances;
     const bool is_last =
+        contents_[sum.bucket].kind.stage == stage_ &&
         std::ranges::find(sums_.rbegin(), sums_.rend(), sum.bucket, &Stay::bucket)->whole == sum.whole;
     if (!is_last || Members(instances) == 1) return;
     pb::Op& op = CommunicateInto(b.Named(NameInBucket(sum.bucket, "reduce_instances")),
@@ -185,22 +188,24 @@ class Rewriter {
   const Homes& homes_;
   const std::vector<BucketContents>& contents_;
   const std::vector<pb::Bucket>& buckets_;
+  size_t stage_;
   Code& code_;
-  std::vector<Code> before_;  // What is added around each instruction.
+  std::set<size_t>& cleared_;  // Buckets whose shard an earlier pass starts afresh.
+  std::vector<Code> before_;   // What is added around each instruction.
   std::vector<Code> after_;
   std::vector<Stay> gathers_;
   std::vector<Stay> sums_;
-  std::set<size_t> cleared_;
 };
 
 }  // namespace
 
 void ShardFully(Module& module, const std::vector<BucketContents>& contents,
                 const std::vector<pb::Bucket>& buckets) {
-  std::map<size_t, Homes> by_stage;
+  Homes homes;
+  std::set<size_t, std::greater<>> stages;
   for (size_t index = 0; index < buckets.size(); ++index) {
     if (!contents[index].kind.fully_sharded) continue;
-    Homes& homes = by_stage[contents[index].kind.stage];
+    stages.insert(contents[index].kind.stage);
     const std::vector<int64_t> starts = WeightStarts(contents[index], buckets[index]);
     for (size_t i = 0; i < starts.size(); ++i) {
       homes[contents[index].weights[i]->value] = {.bucket = index, .start = starts[i]};
@@ -208,9 +213,11 @@ void ShardFully(Module& module, const std::vector<BucketContents>& contents,
           .bucket = index, .start = starts[i], .is_gradient = true};
     }
   }
-  for (const auto& [stage, homes] : by_stage) {
+  // In the order of the backward pass, since in ZB-V the first and the last stage may share a weight.
+  std::set<size_t> cleared;
+  for (const size_t stage : stages) {
     for (Graph* graph : {&module.stages[stage].training, &module.stages[stage].evaluation})
-      Rewriter(module, homes, contents, buckets, graph->code).Run();
+      Rewriter(module, homes, contents, buckets, stage, graph->code, cleared).Run();
   }
 }
 

@@ -24,7 +24,8 @@ struct Pipeline {
 
   std::vector<std::vector<Call>> Calls() const {
     ParallelSpec parallel{.pipeline = ranks, .virtual_stages = chunks, .micro_batch_group = group};
-    if (zero_bubble) parallel.schedule = PipelineSchedule::kZeroBubble;
+    if (zero_bubble)
+      parallel.schedule = chunks > 1 ? PipelineSchedule::kZeroBubbleV : PipelineSchedule::kZeroBubble;
     std::vector<StageBlocks> stages(ranks * chunks);
     int blocks = 0;
     for (StageBlocks& stage : stages) {
@@ -39,11 +40,12 @@ struct Pipeline {
             std::pair(std::vector{blocks + 2}, std::vector{blocks + 3});
       blocks += 4;
     }
-    return CallsOf(TrainingOrder(parallel, micro_batches), stages, micro_batches);
+    return CallsOf(parallel, TrainingOrder(parallel, micro_batches), stages, micro_batches);
   }
 
   // The forward passes before a rank's first backward pass ends, by the schedules' papers.
   int InFlight(int rank) const {
+    if (zero_bubble && chunks > 1) return 2 * ranks;
     const int later = ranks - rank - 1;
     const int warm_up = chunks > 1 ? 2 * later + (chunks - 1) * group : later;
     return std::min(warm_up + 1 + (zero_bubble ? rank : 0), micro_batches * chunks);
@@ -59,6 +61,8 @@ std::vector<Pipeline> Pipelines() {
         pipelines.push_back({.ranks = ranks, .zero_bubble = true, .micro_batches = micro_batches});
     }
     if (ranks == 1) continue;
+    for (const int micro_batches : {2 * ranks, 5 * ranks + 1, 1000})
+      pipelines.push_back({.ranks = ranks, .chunks = 2, .zero_bubble = true, .micro_batches = micro_batches});
     for (const int chunks : {2, 3}) {
       for (const int group : {ranks, ranks + 1, 2 * ranks}) {
         for (const int micro_batches : {group, 2 * group, 3 * group + ranks, 40 * group})
@@ -103,7 +107,8 @@ int64_t PlanBytes(const std::string& layout, int layers, int micro_batches) {
 }
 
 TEST(Calls, APlanGrowsWithLayersPlusMicroBatches) {
-  for (const char* layout : {"", "parallel.virtual_stages=2", "parallel.schedule=zero-bubble"}) {
+  for (const char* layout :
+       {"", "parallel.virtual_stages=2", "parallel.schedule=zero-bubble", "parallel.schedule=zb-v"}) {
     const int64_t for_layers = PlanBytes(layout, 32, 8) - PlanBytes(layout, 8, 8);
     const int64_t for_micro_batches = PlanBytes(layout, 8, 512) - PlanBytes(layout, 8, 8);
     // The slack is for numbers that take another byte.
@@ -113,7 +118,8 @@ TEST(Calls, APlanGrowsWithLayersPlusMicroBatches) {
 }
 
 TEST(Calls, ALongerStepChangesOnlyACount) {
-  for (const char* layout : {"", "parallel.virtual_stages=2", "parallel.schedule=zero-bubble"})
+  for (const char* layout :
+       {"", "parallel.virtual_stages=2", "parallel.schedule=zero-bubble", "parallel.schedule=zb-v"})
     EXPECT_LE(PlanBytes(layout, 8, 4800), PlanBytes(layout, 8, 480) + 64) << layout;
 }
 

@@ -56,7 +56,10 @@ std::string RandomLayout(Dice& dice) {
 
   const int chunks = set("parallel.virtual_stages", pipeline > 1 ? dice.Of({1, 1, 1, 2, 3}) : 1);
   if (chunks == 1) set("parallel.schedule", dice.Of({"1f1b", "zero-bubble"}));
-  const int group = chunks > 1 ? set("parallel.micro_batch_group", pipeline + dice.Of({0, 0, 1, 3})) : 1;
+  const bool in_v = chunks == 2 && dice.OneIn(2);
+  if (in_v) set("parallel.schedule", "zb-v");
+  const int group =
+      chunks > 1 && !in_v ? set("parallel.micro_batch_group", pipeline + dice.Of({0, 0, 1, 3})) : 1;
   std::vector<int> layers(pipeline * chunks, 1);
   ++layers[dice.Below(pipeline * chunks)];
   if (pipeline > 1 && dice.OneIn(3)) {
@@ -318,7 +321,9 @@ INSTANTIATE_TEST_SUITE_P(
         "cluster.gpus_per_node=4 parallel.pipeline=2 parallel.virtual_stages=2 model.layers=4 "
         "train.global_batch=12",
         "cluster.gpus_per_node=3 parallel.pipeline=3 parallel.schedule=zero-bubble model.layers=3 "
-        "train.global_batch=6"),
+        "train.global_batch=6",
+        "cluster.gpus_per_node=2 parallel.pipeline=2 parallel.schedule=zb-v model.layers=4 "
+        "model.tie_embeddings=true train.global_batch=4 train.recompute=selective"),
     [](const auto& named) { return std::to_string(named.index); });
 
 }  // namespace
