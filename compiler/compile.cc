@@ -46,6 +46,8 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       {"shard", Shard},
       {"stages", CutStages},
       {"differentiate", Differentiate},
+      // While the output layer's GEMMs are still plain.
+      {"loss", ChunkLosses},
       // Before recomputation, which keeps or repeats a whole tensor with all its views.
       {"splits", LowerSplits},
       // Before recomputation, so that the backward pass keeps or repeats the casts and not their inputs.

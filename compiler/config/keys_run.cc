@@ -101,6 +101,11 @@ void KeyTable::DeclareTraining() {
       .Needs({"fp8, without FSDP", {"train.precision", "parallel.fsdp"}, [this] {
                 return spec_.train.precision == Precision::kFp8 && !spec_.parallel.fsdp;
               }});
+  Add("train.loss_chunk_tokens", train.loss_chunk_tokens,
+      "The most tokens whose logits exist at once. The output layer and the loss run in chunks of so many.")
+      .Changes(Effect::kNone)
+      .Default(8192)
+      .Between(8, 1e12);
   Add("train.recompute", train.recompute,
       "Activation checkpointing: what the backward pass computes again. `auto` is as little as fits.")
       .Changes(Effect::kNone)

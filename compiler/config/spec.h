@@ -253,6 +253,7 @@ struct TrainSpec {
   Precision precision{};
   bool keep_fp8_weights = true;
   Recompute recompute{};
+  int64_t loss_chunk_tokens = 0;
   int64_t seed = 0;
   bool deterministic = false;
   int64_t eval_steps = 0;

@@ -101,6 +101,7 @@ std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on
       {Kind::kLayout, "tensor", n, dense, {tensor, "parallel.sequence=false"}},
       {Kind::kLayout, "tensor overlap", n, dense, {tensor, "parallel.tensor_overlap=true"}},
       {Kind::kLayout, "sequence in bf16", n, narrow, {tensor}, kBf16Tolerance},
+      {Kind::kLayout, "chunked loss", n, dense, {tensor, "train.loss_chunk_tokens=24"}},
       {Kind::kLayout, "pipeline", n, dense, {pipeline}},
       {Kind::kLayout, "interleaved pipeline", n, dense, {pipeline, "parallel.virtual_stages=2"}},
       {Kind::kLayout, "zero-bubble pipeline", n, dense, {pipeline, "parallel.schedule=zero-bubble"}},

@@ -20,9 +20,13 @@ Totals::Totals(const Rank& rank)
   for (const pb::Block& block : rank.program().blocks()) {
     for (const pb::Op& op : block.ops()) {
       if (op.has_prepare_update()) squares_.bytes = ViewOf(rank, op.prepare_update().squares()).reach;
-      if (op.has_shift_batch()) own_masks_.insert(op.shift_batch().ignored());
+      if (op.has_shift_batch()) own_masks_.insert(BufferOf(op.shift_batch().ignored()));
     }
   }
+}
+
+uint32_t Totals::BufferOf(TensorId id) const {
+  return rank_.program().tensors(static_cast<int>(id)).buffer();
 }
 
 void Totals::BeginSchedule() {
@@ -65,7 +69,8 @@ void Totals::Run(const ResolvedOp& op) {
 }
 
 void Totals::Check(const pb::CrossEntropy& op) const {
-  if (!own_masks_.contains(op.ignored()) && (op.ignored() != kNoTensor) != Masks())
+  const bool ignores = op.ignored() != kNoTensor;
+  if (!(ignores && own_masks_.contains(BufferOf(op.ignored()))) && ignores != Masks())
     throw Error("ignores other tokens than the program counts");
 }
 

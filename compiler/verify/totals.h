@@ -37,6 +37,7 @@ class Totals {
   void Check(const pb::PrepareUpdate& op);
   void Check(const pb::UpdateScales& op) const;
 
+  uint32_t BufferOf(TensorId id) const;
   bool Masks() const { return FindState(rank_.program(), kIgnoredTotal) != kNoTensor; }
   bool IsWhole(const Total& total) const { return total.started && (total.global || alone_); }
 
@@ -46,7 +47,7 @@ class Totals {
   Total squares_;
   Total ignored_;                 // It has no bytes unless the loss is masked.
   ByteRange scales_;              // Likewise, without FP8.
-  std::set<TensorId> own_masks_;  // Of the tokens that multi-token prediction has no label for.
+  std::set<uint32_t> own_masks_;  // Buffers, of the tokens that multi-token prediction has no label for.
   bool prepared_ = false;
   bool has_amax_ = false;  // Of FP8 tensors, from all ranks.
 };

@@ -277,6 +277,13 @@ FEATURES |= {
     "fsdp-experts": ("shared-gpt2", 8, FSDP | {"expert": 2, "pipeline": 2, "virtual_stages": 2}),
 }
 
+# 64 tokens make two chunks of 24 and a shorter one.
+CHUNKS = {"train.loss_chunk_tokens": 24, "train.micro_batch": 2}
+FEATURES |= {
+    "chunked-loss": ("dense-mla", 4, CHUNKS | FSDP | {"tensor": 2, "tensor_overlap": True}),
+    "chunked-masked-loss": ("gpt2-documents", 2, CHUNKS | {"pipeline": 2, "schedule": "zb-v"}),
+}
+
 
 def layout(gpus, keys):
     return {"cluster.gpus_per_node": gpus} | {k if "." in k else f"parallel.{k}": v for k, v in keys.items()}
@@ -300,6 +307,7 @@ def random_layout(seed, folder):
             "optimizer_instances": draw.choice([1, 2]),
             "bucket_elements": draw.choice([1000, 10**6]),
             "train.micro_batch": draw.choice([1, 2, 4]),
+            "train.loss_chunk_tokens": draw.choice([16, 8192]),
             "train.recompute": draw.choice(["none", "selective", "full"]),
         } | draw.choice([{}, {"schedule": "zero-bubble"}, {"schedule": "zb-v"}, {"virtual_stages": 2}])
         if "model.moe.experts" in MODELS[model]:

@@ -185,14 +185,16 @@ class Tapper {
     if (readers_.contains(op.rows())) CountChoices(op);
   }
 
+  // The loss may run in chunks, each with its own logits and some rows of all else.
   void TapInputs(const pb::CrossEntropy& op) {
-    if (!labels_.contains({layer_, op.losses()})) return;
-    Keep(pb::VOCAB_LOGITS, op.logits(), HoldersOf(op.logits()));
+    if (!labels_.contains({layer_, b_.tensors().Whole(op.losses())})) return;
+    if (Wants(pb::VOCAB_LOGITS))
+      CopyInto(pb::VOCAB_LOGITS, op.logits(), ReserveChunk(pb::VOCAB_LOGITS, 0, b_.TypeOf(op.logits()), op));
     TopLogits(op);
   }
 
   void TapResults(const pb::CrossEntropy& op) {
-    if (labels_.contains({layer_, op.losses()})) KeepCountedLosses(op);
+    if (labels_.contains({layer_, b_.tensors().Whole(op.losses())})) KeepCountedLosses(op);
   }
 
   int RecordedLayer() const { return layer_ == kHeadLayer ? kNoLayer : layer_; }
@@ -228,6 +230,16 @@ class Tapper {
     return b_.tensors().Rows(buffer, (delivery.layers_size() - 1) * type.rows, type.rows);
   }
 
+  // The same for the tokens of one chunk of the loss, whose rows `type` has.
+  TensorId ReserveChunk(pb::Hook hook, uint32_t part, Type type, const pb::CrossEntropy& loss) {
+    const pb::Tensor losses = b_.tensors().tensor(loss.losses());
+    const int64_t count = std::exchange(type.rows, b_.TypeOf(b_.tensors().Whole(loss.losses())).rows);
+    TensorId& all = chunked_[{hook, part}];
+    if (all == kNoTensor)
+      all = Reserve(hook, part, type, HoldersOf(hook == pb::LOSS_SUMMARY ? loss.losses() : loss.logits()));
+    return b_.tensors().Rows(all, static_cast<int64_t>(losses.offset() / sizeof(float)), count);
+  }
+
   pb::Copy& CopyInto(pb::Hook hook, TensorId x, TensorId out) {
     pb::Copy& copy = *Emit(hook).mutable_copy();
     copy.set_x(x);
@@ -242,7 +254,7 @@ class Tapper {
   void KeepCountedLosses(const pb::CrossEntropy& loss) {
     if (!Wants(pb::LOSS_SUMMARY)) return;
     const Type type = {pb::F32, b_.TypeOf(loss.losses()).rows, loss.ignored() != kNoTensor ? 2 : 1};
-    const TensorId out = Reserve(pb::LOSS_SUMMARY, 0, type, HoldersOf(loss.losses()));
+    const TensorId out = ReserveChunk(pb::LOSS_SUMMARY, 0, type, loss);
     CopyInto(pb::LOSS_SUMMARY, loss.losses(), b_.tensors().Columns(out, 0, 1));
     if (type.cols > 1) CopyInto(pb::LOSS_SUMMARY, loss.ignored(), b_.tensors().Columns(out, 1, 1));
   }
@@ -286,10 +298,8 @@ class Tapper {
     const int64_t count = module_.spec.capture.top_logits;
     pb::TopLogits& op = *Emit(pb::VOCAB_LOGITS_TOPK).mutable_top_logits();
     op.set_logits(loss.logits());
-    op.set_values(
-        Reserve(pb::VOCAB_LOGITS_TOPK, 0, {logits.dtype, logits.rows, count}, HoldersOf(loss.logits())));
-    op.set_columns(
-        Reserve(pb::VOCAB_LOGITS_TOPK, 1, {pb::I32, logits.rows, count}, HoldersOf(loss.logits())));
+    op.set_values(ReserveChunk(pb::VOCAB_LOGITS_TOPK, 0, {logits.dtype, logits.rows, count}, loss));
+    op.set_columns(ReserveChunk(pb::VOCAB_LOGITS_TOPK, 1, {pb::I32, logits.rows, count}, loss));
     op.set_vocab(loss.vocab());
     op.set_vocab_axis(loss.vocab_axis());
   }
@@ -332,6 +342,7 @@ class Tapper {
   std::multimap<std::pair<int, TensorId>, pb::Hook> labels_;  // By layer and value, until they are kept.
   std::map<pb::Hook, std::vector<int>> layers_;
   std::map<std::pair<pb::Hook, uint32_t>, pb::Deliver> deliveries_;  // By hook and part.
+  std::map<std::pair<pb::Hook, uint32_t>, TensorId> chunked_;        // Likewise.
   int layer_ = kBatchLayer;
 };
 

@@ -100,6 +100,7 @@ void AddVariants(std::vector<Case>& cases) {
 }
 
 void AddLayout(std::vector<Case>& cases) {
+  Add(cases, "", "train", {{"loss_chunk_tokens", "8"}});
   Add(cases, "", "cluster",
       {{"profile", "h200"},
        {"nodes", "2"},

@@ -78,6 +78,7 @@ std::string RandomLayout(Dice& dice) {
     set("train.ramp_up.samples", round * group * groups * groups);
     set("train.steps", 100);
   }
+  set("train.loss_chunk_tokens", dice.Of({8, 24, 8192, 8192}));
   set("train.eval_steps", dice.Of({0, 2}));
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
