@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <functional>
+#include <limits>
 #include <stdexcept>
 
 #include "compiler/cost/memory.h"
 #include "compiler/cost/network.h"
+#include "compiler/cost/time.h"
 #include "compiler/ir/check.h"
 #include "compiler/ir/flops.h"
 #include "compiler/ir/print.h"
@@ -65,6 +67,8 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       {"activations", FuseActivations},
       // After all that shapes the arithmetic, so that a tap changes none of it and is never repeated.
       {"taps", AddTaps},
+      // Once it is settled which op reads what, and when.
+      {"offload", OffloadActivations},
       // Once no op moves any more, as a bucket is reduced right after its last gradient.
       {"optimizer", [recipe](Module& module) { AddOptimizer(module, recipe.groups(module.spec.optimizer)); }},
       {"schedule", SchedulePipeline},
@@ -109,9 +113,25 @@ RecomputePolicy LeastRecomputation(const Config& config, const Recipe& recipe) {
   return {.cheap_ops = true, .whole_layers = enough > longest_stage ? config.spec.model.layers : enough};
 }
 
+// Copies to the host may take longer than computing their values again.
+RecomputePolicy FastestWithOffload(const Config& config, const Recipe& recipe) {
+  std::vector<RecomputePolicy> policies = {LeastRecomputation(config, recipe)};
+  if (!policies.front().cheap_ops) policies.push_back({.cheap_ops = true});
+  policies.push_back({.whole_layers = config.spec.model.layers});
+  std::vector<double> seconds;
+  for (const RecomputePolicy policy : policies) {
+    const pb::Plan plan = RunPasses(config, recipe, policy).plan;
+    seconds.push_back(FitsWithMargin(plan) ? Predict(plan).step.seconds
+                                           : std::numeric_limits<double>::infinity());
+  }
+  return policies[std::ranges::min_element(seconds) - seconds.begin()];
+}
+
 RecomputePolicy PolicyOf(const Config& config, const Recipe& recipe) {
   const Recompute choice = config.spec.train.recompute;
-  if (choice == Recompute::kAuto) return LeastRecomputation(config, recipe);
+  if (choice == Recompute::kAuto)
+    return config.spec.train.offload_activations ? FastestWithOffload(config, recipe)
+                                                 : LeastRecomputation(config, recipe);
   return {.cheap_ops = choice == Recompute::kSelective,
           .whole_layers = choice == Recompute::kFull ? config.spec.model.layers : 0};
 }

@@ -45,11 +45,16 @@ std::vector<Change> Simplifications(const Spec& spec) {
 std::vector<Ladder> SingleChanges(const Spec& spec) {
   std::vector<Ladder> ladders = {{{"train.recompute=selective"}, {"train.recompute=auto"}}};
   for (const Change& change : Simplifications(spec)) ladders.push_back({change});
-  if (!spec.parallel.fsdp && spec.parallel.data * spec.parallel.context > 1) {
+  if (!spec.parallel.fsdp) {
     Change fsdp = {"parallel.fsdp=true"};
     if (!spec.parallel.distributed_optimizer) fsdp.emplace_back("parallel.distributed_optimizer=true");
     ladders.push_back({fsdp});
   }
+  Ladder& offloads = ladders.emplace_back();
+  if (!spec.optimizer.offload) offloads.push_back({"optimizer.offload=true"});
+  if (!spec.train.offload_activations)
+    offloads.push_back({"train.offload_activations=true", "train.recompute=auto"});
+  if (offloads.size() == 2) offloads.push_back({offloads[0][0], offloads[1][0], offloads[1][1]});
   Ladder& smaller_batches = ladders.emplace_back();
   for (int64_t size = spec.train.micro_batch; size > 1;) {
     size = size % 2 == 0 ? size / 2 : 1;

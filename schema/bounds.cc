@@ -112,15 +112,15 @@ void CheckMemory(const pb::Plan& plan, const pb::Program& program) {
   Require(Real(program.arena_bytes()) < kMaxBytes && program.slot_bytes() <= program.arena_bytes() &&
               program.slots() > 0 && program.slots() <= calls,
           "an arena of {} bytes with {} slots is impossible", program.arena_bytes(), program.slots());
-  Require(Real(program.host_arena_bytes()) < kMaxBytes, "a host arena of {} bytes is impossible",
-          program.host_arena_bytes());
+  Require(
+      Real(program.host_arena_bytes()) < kMaxBytes && program.host_slot_bytes() <= program.host_arena_bytes(),
+      "a host arena of {} bytes is impossible", program.host_arena_bytes());
   for (const pb::Buffer& buffer : program.buffers()) {
     const bool on_host = buffer.space() == pb::Buffer::HOST;
-    Require(!on_host || buffer.lifetime() == pb::Buffer::RUN,
-            "buffer `{}` is on the host, and does not last the run", buffer.name());
     const uint64_t arena_bytes = on_host ? program.host_arena_bytes() : program.arena_bytes();
-    const double later_slots =
-        buffer.lifetime() == pb::Buffer::SLOT ? (program.slots() - 1) * Real(program.slot_bytes()) : 0;
+    const double later_slots = buffer.lifetime() == pb::Buffer::SLOT
+                                   ? (program.slots() - 1) * Real(SlotBytes(program, buffer.space()))
+                                   : 0;
     Require(Real(buffer.offset()) + later_slots + Real(buffer.bytes()) <= Real(arena_bytes) &&
                 buffer.offset() % kBufferAlignment == 0 && buffer.bytes() > 0,
             "buffer `{}` is empty, misaligned or outside the {}arena", buffer.name(), on_host ? "host " : "");

@@ -111,6 +111,11 @@ double ShareOfCheckpoint(const Rank& rank) {
 
 }  // namespace
 
+int64_t HostArenaBytes(const pb::Plan& plan) {
+  return static_cast<int64_t>(
+      std::ranges::max_element(plan.programs(), {}, &pb::Program::host_arena_bytes)->host_arena_bytes());
+}
+
 int64_t HeldHostBytes(const pb::Plan& plan, int first, int count, bool on_gpus) {
   double bytes = 0;
   for (int index = first; index < std::min(first + count, WorldSize(plan)); ++index) {

@@ -10,6 +10,9 @@
 
 namespace mplan {
 
+// What is offloaded, on the rank that has most.
+int64_t HostArenaBytes(const pb::Plan& plan);
+
 // What `count` ranks from `first` on certainly hold: their shares of a checkpoint, their host arenas,
 // and on the CPU their other arenas too.
 int64_t HeldHostBytes(const pb::Plan& plan, int first, int count, bool on_gpus);

@@ -31,9 +31,15 @@ int64_t SpanBytes(const pb::Tensor& tensor) {
          ElementBytes(tensor.dtype());
 }
 
+bool IsOnHost(const pb::Program& program, TensorId id) {
+  return program.buffers(static_cast<int>(program.tensors(static_cast<int>(id)).buffer())).space() ==
+         pb::Buffer::HOST;
+}
+
 int64_t ArenaOffset(const pb::Program& program, const pb::Tensor& tensor, int slot, int coordinate) {
   const pb::Buffer& buffer = program.buffers(static_cast<int>(tensor.buffer()));
-  const uint64_t slot_start = buffer.lifetime() == pb::Buffer::SLOT ? slot * program.slot_bytes() : 0;
+  const uint64_t slot_start =
+      buffer.lifetime() == pb::Buffer::SLOT ? slot * SlotBytes(program, buffer.space()) : 0;
   return static_cast<int64_t>(buffer.offset() + slot_start + tensor.offset() +
                               coordinate * tensor.shift_bytes());
 }

@@ -30,6 +30,17 @@ inline int64_t Elements(const pb::Tensor& tensor) {
 // From the first byte to just past the last, gaps between rows included.
 int64_t SpanBytes(const pb::Tensor& tensor);
 
+inline uint64_t SlotBytes(const pb::Program& program, pb::Buffer::Space space) {
+  return space == pb::Buffer::HOST ? program.host_slot_bytes() : program.slot_bytes();
+}
+
+bool IsOnHost(const pb::Program& program, TensorId id);
+
+// A copy engine runs these, beside the kernels.
+inline bool CrossesToOrFromHost(const pb::Program& program, const pb::Op& op) {
+  return op.has_copy() && IsOnHost(program, op.copy().x()) != IsOnHost(program, op.copy().out());
+}
+
 // Where the tensor starts in the arena, for the member at `coordinate` on its shift axis.
 int64_t ArenaOffset(const pb::Program& program, const pb::Tensor& tensor, int slot, int coordinate);
 

@@ -78,6 +78,12 @@ void KeyTable::DeclareCluster() {
       .Default(400.0)
       .Between(0.001, 1e6)
       .KnownAs("network_bandwidth inter_node_bandwidth network_gbps");
+  Add("cluster.pcie_gb_per_s", cluster.pcie_gb_per_s,
+      "What one GPU can copy to its host while all of the node's do, in GB/s. Only offload uses it.")
+      .DefaultFrom({"cluster.gpu_arch"}, "`64`, or `32` before Hopper",
+                   [&cluster] { return cluster.gpu_arch >= GpuArchitecture::kHopper ? 64.0 : 32.0; })
+      .Between(0.001, 1e6)
+      .KnownAs("pcie_bandwidth host_bandwidth");
   Add("cluster.efficiency", cluster.efficiency, "Whose kernels the predicted time assumes.")
       .OneOf("mrun megatron")
       .Default("mrun");

@@ -101,6 +101,11 @@ void KeyTable::DeclareTraining() {
       .Needs({"fp8, without FSDP", {"train.precision", "parallel.fsdp"}, [this] {
                 return spec_.train.precision == Precision::kFp8 && !spec_.parallel.fsdp;
               }});
+  Add("train.offload_activations", train.offload_activations,
+      "Keep the layers' activations in host memory between the forward and the backward pass.")
+      .Changes(Effect::kNone)
+      .Default(false)
+      .KnownAs("cpu_offloading cpu_offloading_activations activation_offloading");
   Add("train.loss_chunk_tokens", train.loss_chunk_tokens,
       "The most tokens whose logits exist at once. The output layer and the loss run in chunks of so many.")
       .Changes(Effect::kNone)
@@ -252,6 +257,10 @@ void KeyTable::DeclareAdam() {
       .Default(true)
       .Needs(bf16, true)
       .KnownAs("main_params_dtype");
+  Add("optimizer.offload", adam.offload, "Keep the master weights and the optimizer's state in host memory.")
+      .Changes(Effect::kNone)
+      .Default(false)
+      .KnownAs("optimizer_cpu_offload cpu_offload offload_optimizer");
 }
 
 void KeyTable::DeclareLossScale() {

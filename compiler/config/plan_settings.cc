@@ -191,6 +191,7 @@ pb::Target TargetOf(const ClusterSpec& cluster) {
   target.set_memory_bytes_per_second(cluster.gpu_memory_gb_per_s * 1e9);
   target.set_nvlink_bytes_per_second(cluster.nvlink_gb_per_s * 1e9);
   target.set_network_bytes_per_second(cluster.network_gbit_per_s * 1e9 / 8);
+  target.set_host_bytes_per_second(cluster.pcie_gb_per_s * 1e9);
   if (cluster.efficiency == Efficiency::kMegatron) {
     target.set_kernels(pb::Target::MEGATRON);
     return target;

@@ -186,6 +186,7 @@ struct ClusterSpec {
   double gpu_memory_gb_per_s = 0;
   double nvlink_gb_per_s = 0;  // Both links are for one GPU, in one direction.
   double network_gbit_per_s = 0;
+  double pcie_gb_per_s = 0;
   Efficiency efficiency{};
   MeasuredSpec measured;
 
@@ -253,6 +254,7 @@ struct TrainSpec {
   Precision precision{};
   bool keep_fp8_weights = true;
   Recompute recompute{};
+  bool offload_activations = false;
   int64_t loss_chunk_tokens = 0;
   int64_t seed = 0;
   bool deterministic = false;
@@ -292,6 +294,7 @@ struct OptimizerSpec {
   Storage state_precision{};
   Storage gradient_precision{};
   bool master_weights = true;
+  bool offload = false;
   LossScaleSpec loss_scale;
 };
 

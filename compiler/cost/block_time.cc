@@ -62,8 +62,8 @@ struct Horizon {
 
 std::string_view ActivityName(Activity activity) {
   constexpr std::array<std::string_view, kActivities.size()> kNames = {
-      "gemm",    "attention", "memory_bound", "optimizer", "tensor",
-      "context", "expert",    "data",         "pipeline",  "bubble"};
+      "gemm",   "attention", "memory_bound", "optimizer", "tensor", "context",
+      "expert", "data",      "offload",      "pipeline",  "bubble"};
   return kNames.at(static_cast<size_t>(activity));
 }
 
@@ -76,31 +76,40 @@ double Breakdown::Sum(Activity first, Activity last) const {
                          seconds_.begin() + static_cast<int>(last) + 1, 0.0);
 }
 
+double BlockTimer::Seconds(const pb::Program& program, const pb::Op& op, Variant variant) {
+  if (CrossesToOrFromHost(program, op))
+    return HostCopySeconds(static_cast<double>(SpanBytes(program.tensors(static_cast<int>(op.copy().x())))),
+                           hardware_);
+  if (!hardware_.rehearses && TraitsOf(op).communicates()) return network_.Seconds(program, op);
+  return kernels_.Seconds(program, op, variant.Accumulates(op));
+}
+
 BlockTime BlockTimer::Time(const pb::Program& program, const pb::Block& block, Variant variant) {
   BlockTime time;
   std::map<uint32_t, Horizon> streams;
-  Horizon side;  // Of all streams but the main one.
+  Horizon side;     // Of all streams but the main one.
+  Horizon kernels;  // Of their ops that hold processors.
   const double interference = hardware_.efficiencies.interference;
   for (const VariantOp& next : OpsOf(block, variant)) {
     const pb::Op& op = *next.op;
-    const bool communicates = !hardware_.rehearses && TraitsOf(op).communicates();
-    double seconds =
-        communicates ? network_.Seconds(program, op) : kernels_.Seconds(program, op, variant.Accumulates(op));
-    seconds *= ShareOfSteps(plan_.capture(), op);
+    const double seconds = Seconds(program, op, variant) * ShareOfSteps(plan_.capture(), op);
+    const bool offloads = CrossesToOrFromHost(program, op);
     Horizon& stream = streams[op.stream()];
     Horizon ready = stream;
     for (const int awaited : next.after) ready.Reach(time.ops[awaited]);
-    TimedOp& timed = time.ops.emplace_back(TimedOp{&op, ActivityOf(op), ready.time, ready.time + seconds});
+    TimedOp& timed = time.ops.emplace_back(
+        TimedOp{&op, offloads ? Activity::kOffload : ActivityOf(op), ready.time, ready.time + seconds});
     if (op.stream() == 0) {
       // A collective takes processors and memory bandwidth from the work that hides it.
       const double lost =
-          interference * std::clamp(side.time - timed.start, 0.0, seconds / (1 - interference));
+          interference * std::clamp(kernels.time - timed.start, 0.0, seconds / (1 - interference));
       timed.end += lost;
-      time.breakdown[side.activity] += lost;
+      time.breakdown[kernels.activity] += lost;
       time.breakdown[ready.activity] += ready.time - stream.time;
       time.breakdown[timed.activity] += seconds;
     } else {
       side.Reach(timed);
+      if (!offloads) kernels.Reach(timed);
     }
     stream.Reach(timed);
   }

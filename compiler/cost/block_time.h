@@ -22,14 +22,15 @@ enum class Activity : uint8_t {
   kContext,
   kExpert,
   kData,
+  kOffload,
   kPipeline,
   kBubble
 };
 
 inline constexpr std::array kActivities = {Activity::kGemm,      Activity::kAttention, Activity::kMemoryBound,
                                            Activity::kOptimizer, Activity::kTensor,    Activity::kContext,
-                                           Activity::kExpert,    Activity::kData,      Activity::kPipeline,
-                                           Activity::kBubble};
+                                           Activity::kExpert,    Activity::kData,      Activity::kOffload,
+                                           Activity::kPipeline,  Activity::kBubble};
 
 // "gemm", "memory_bound" and so on.
 std::string_view ActivityName(Activity activity);
@@ -75,6 +76,8 @@ class BlockTimer {
   const Network& network() const { return network_; }
 
  private:
+  double Seconds(const pb::Program& program, const pb::Op& op, Variant variant);
+
   const pb::Plan& plan_;
   const Hardware& hardware_;
   Kernels kernels_;

@@ -53,6 +53,7 @@ Hardware HardwareOf(const pb::Target& target) {
                        .memory_bytes_per_second = Rate(target.memory_bytes_per_second()),
                        .nvlink_bytes_per_second = Rate(target.nvlink_bytes_per_second()),
                        .network_bytes_per_second = Rate(target.network_bytes_per_second()),
+                       .host_bytes_per_second = Rate(target.host_bytes_per_second()),
                        .kernels = is_ours ? "mrun" : "megatron",
                        .efficiencies = is_ours ? kMrun : kMegatron};
   AddMeasurements(target, hardware);

@@ -28,6 +28,7 @@ struct Hardware {
   double memory_bytes_per_second = 0;
   double nvlink_bytes_per_second = 0;  // Both links are for one GPU, in one direction.
   double network_bytes_per_second = 0;
+  double host_bytes_per_second = 0;
   std::string kernels;  // Whose efficiencies these are.
   Efficiencies efficiencies;
   // From `mrun --calibrate`. They correct what the above give.

@@ -25,7 +25,7 @@ std::unordered_map<const pb::Op*, int64_t> HeldAfter(const pb::Program& program)
   std::vector<int64_t> changes(ops.size());
   for (const auto& [index, life] : lives) {
     const pb::Buffer& buffer = program.buffers(static_cast<int>(index));
-    if (buffer.lifetime() == pb::Buffer::RUN) continue;
+    if (buffer.lifetime() == pb::Buffer::RUN || buffer.space() != pb::Buffer::DEVICE) continue;
     changes[life.first] += static_cast<int64_t>(buffer.bytes());
     changes[life.second] -= static_cast<int64_t>(buffer.bytes());
   }

@@ -17,6 +17,8 @@ constexpr double kNvlinkHopSeconds = 1e-6;
 constexpr double kNetworkHopSeconds = 5e-6;
 // The device stands still while the host reads the experts' row counts.
 constexpr double kHostWaitSeconds = 30e-6;
+// 52 GB/s have been measured over the 64 of PCIe 5.
+constexpr double kHostLinkEfficiency = 0.8;
 
 double BytesOf(const pb::Program& program, TensorId id) {
   return id == kNoTensor ? 0 : static_cast<double>(SpanBytes(program.tensors(static_cast<int>(id))));
@@ -84,6 +86,10 @@ double LeastCollectiveSeconds(pb::Collective::Kind kind, Spread spread, double b
 double MessageSeconds(double bytes, bool crosses_nodes, const Hardware& hardware) {
   return MessageFormula(bytes, crosses_nodes, hardware) *
          hardware.measured_links.Ratio(kSend, 2, crosses_nodes ? 2 : 1, bytes);
+}
+
+double HostCopySeconds(double bytes, const Hardware& hardware) {
+  return kCallSeconds + bytes / (hardware.host_bytes_per_second * kHostLinkEfficiency);
 }
 
 double FormulaSeconds(const CollectiveTime& measured, const Hardware& hardware) {

@@ -22,6 +22,8 @@ double LeastCollectiveSeconds(pb::Collective::Kind kind, Spread spread, double b
 
 double MessageSeconds(double bytes, bool crosses_nodes, const Hardware& hardware);
 
+double HostCopySeconds(double bytes, const Hardware& hardware);
+
 // From the links' rates and the efficiencies alone, whatever was measured.
 double FormulaSeconds(const CollectiveTime& measured, const Hardware& hardware);
 

@@ -24,6 +24,8 @@ inline constexpr int kHeadLayer = INT_MAX;
 inline constexpr uint32_t kDataStream = 1;
 inline constexpr uint32_t kTensorStream = 2;
 inline constexpr uint32_t kPipelineStream = 3;
+inline constexpr uint32_t kToHostStream = 4;
+inline constexpr uint32_t kFromHostStream = 5;
 
 struct Instruction {
   pb::Op op;

@@ -157,6 +157,11 @@ TensorId Rearrange(Builder& b, TensorId x, int64_t rows, Tile tile,
 
 Rules<pb::Copy> RulesOf(const pb::Copy& /*op*/) { return {NotInModels, Differentiate, Repeat::kNo}; }
 
+void CopyBeside(Builder& b, TensorId x, TensorId out) {
+  CopyInto(b, x, out);
+  b.Last().op.set_stream(IsOnHost(b.tensors().table(), out) ? kToHostStream : kFromHostStream);
+}
+
 void Zero(Builder& b, TensorId out) { b.Emit().mutable_zero()->set_out(out); }
 
 Rules<pb::Zero> RulesOf(const pb::Zero& op) { return Derived(op); }

@@ -96,6 +96,8 @@ TensorId Concat(Builder& b, TensorId left, TensorId right);
 std::optional<Halves> JoinedFrom(Builder& b, TensorId x);
 
 pb::Copy& CopyInto(Builder& b, TensorId x, TensorId out);
+// One of the two is on the host. It runs on that direction's stream.
+void CopyBeside(Builder& b, TensorId x, TensorId out);
 void Zero(Builder& b, TensorId out);
 
 // A tensor of `rows` whose tile at (row, column) is the tile of x that `source` numbers.

@@ -49,6 +49,9 @@ void FuseActivations(Module& module);
 // Adds the ops that copy or sum what the capture's hooks record, and hand it to the host.
 void AddTaps(Module& module);
 
+// Moves what the layers keep for the backward pass to the host, and brings it back in time.
+void OffloadActivations(Module& module);
+
 // Packs the weights into buckets, and adds their set-up, reduction, update and gathering.
 void AddOptimizer(Module& module, const std::vector<ParameterGroup>& groups);
 

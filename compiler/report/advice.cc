@@ -65,6 +65,9 @@ std::string Remedy(const pb::Plan& plan, const StepTime& step, Activity activity
                "`parallel.optimizer_instances` keeps within fewer nodes";
       return "only the first and the last micro-batch hide it; raise `train.micro_batch` or "
              "`train.global_batch`, or split the model further";
+    case Activity::kOffload:
+      return "more micro-batches in a step dilute the optimizer's copies, and recomputation leaves fewer "
+             "activations to copy";
     case Activity::kPipeline: return "use fewer `parallel.virtual_stages`, or a shorter pipeline";
     case Activity::kBubble: return BubbleRemedy(plan, step);
     default: return "raise `train.global_batch`, or shard the optimizer over more GPUs";
@@ -80,6 +83,7 @@ std::string Describe(Activity activity) {
     case Activity::kMemoryBound: return "memory-bound kernels";
     case Activity::kOptimizer: return "the optimizer";
     case Activity::kBubble: return "the pipeline's bubble";
+    case Activity::kOffload: return "copies to and from the host";
     case Activity::kPipeline: return "pipeline transfers";
     default: return fmt::format("{}-parallel communication", ActivityName(activity));
   }

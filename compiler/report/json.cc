@@ -3,6 +3,7 @@
 #include "compiler/config/keys.h"
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
+#include "schema/host_memory.h"
 #include "schema/kernel_support.h"
 #include "schema/rank.h"
 #include "schema/schedule.h"
@@ -68,7 +69,7 @@ Json Memory(const pb::Plan& plan) {
           {"device_bytes", plan.device_bytes()}, {"fits", Fits(plan)},
           {"weight_bytes", use.weights},         {"gradient_bytes", use.gradients},
           {"optimizer_bytes", use.optimizer},    {"activation_bytes", use.activations},
-          {"capture_bytes", use.capture}};
+          {"capture_bytes", use.capture},        {"offloaded_bytes", HostArenaBytes(plan)}};
 }
 
 Json Time(const Breakdown& breakdown) {

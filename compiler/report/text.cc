@@ -5,6 +5,7 @@
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
 #include "schema/hooks.h"
+#include "schema/host_memory.h"
 #include "schema/kernel_support.h"
 #include "schema/rank.h"
 #include "schema/schedule.h"
@@ -182,6 +183,8 @@ std::string Summarise(const pb::Plan& plan) {
                       Bytes(plan.reserve_bytes()), Bytes(plan.device_bytes()),
                       Fits(plan) ? "" : ": DOES NOT FIT");
   text += fmt::format("          {}\n", Describe(MeasureArena(fullest)));
+  if (const int64_t offloaded = HostArenaBytes(plan); offloaded > 0)
+    text += fmt::format("  offload {} of pinned host memory a rank\n", FormatBytes(offloaded));
   text +=
       fmt::format("  run     {} of {}{} ({} a replica), {} tokens in all\n",
                   Counted(TotalSteps(training), "step", "steps"), training.phases_size() > 1 ? "up to " : "",

@@ -44,9 +44,7 @@ void CheckIndependent(const ResolvedBlock& block, const ResolvedOp& earlier, con
   }
 }
 
-}  // namespace
-
-void CheckRegions(const pb::Program& program) {
+void CheckRegions(const pb::Program& program, pb::Buffer::Space space) {
   struct Region {
     ByteRange bytes;
     std::string_view name;
@@ -56,6 +54,7 @@ void CheckRegions(const pb::Program& program) {
   Region shared = {.bytes = kEmpty, .name = "the blocks' shared space"};
   std::vector<Region> regions;
   for (const pb::Buffer& buffer : program.buffers()) {
+    if (buffer.space() != space) continue;
     const ByteRange bytes = BytesOf(buffer);
     if (buffer.lifetime() == pb::Buffer::RUN) {
       if (buffer.kind() == pb::Buffer::ACTIVATION || buffer.kind() == pb::Buffer::WORKSPACE)
@@ -67,7 +66,7 @@ void CheckRegions(const pb::Program& program) {
     }
   }
   if (slots.bytes != kEmpty) {
-    const auto stride = static_cast<int64_t>(program.slot_bytes());
+    const auto stride = static_cast<int64_t>(SlotBytes(program, space));
     if (slots.bytes.end - slots.bytes.begin > stride) throw Error("a slot's buffers overlap the next slot");
     slots.bytes.end += (program.slots() - 1) * stride;
     regions.push_back(slots);
@@ -78,6 +77,13 @@ void CheckRegions(const pb::Program& program) {
     if (regions[i - 1].bytes.Overlaps(regions[i].bytes))
       throw Error("`{}` overlaps `{}` in the arena", regions[i - 1].name, regions[i].name);
   }
+}
+
+}  // namespace
+
+void CheckRegions(const pb::Program& program) {
+  CheckRegions(program, pb::Buffer::DEVICE);
+  CheckRegions(program, pb::Buffer::HOST);
 }
 
 void CheckRaces(const ResolvedBlock& block) {

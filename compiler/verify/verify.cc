@@ -112,6 +112,7 @@ class RankVerifier {
       if (call.micro_batch <= 1 || call.micro_batch >= micro_batches_ - 2) Follow(call, distributions);
     }
     if (training_) reductions_.EndTrainingSchedule();
+    weights_.EndSchedule();
     totals_.EndSchedule(training_);
   }
 
@@ -164,7 +165,8 @@ class RankVerifier {
         throw Error("{} has no {} group to communicate with", examined.block.Describe(op),
                     AxisName(op.comm->axis));
       if (op.comm && InvolvesOtherClasses(*op.comm, class_)) examined.sync_points.push_back(&op);
-      if (std::ranges::any_of(op.accesses, &Access::Lasts) || reductions_.Concerns(op))
+      if (std::ranges::any_of(op.accesses, &Access::Lasts) || reductions_.Concerns(op) ||
+          weights_.Concerns(op))
         examined.lasting.push_back(&op);
     }
     CheckRaces(examined.block);

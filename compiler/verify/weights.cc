@@ -1,5 +1,7 @@
 #include "compiler/verify/weights.h"
 
+#include <algorithm>
+
 #include "schema/state.h"
 #include "support/error.h"
 
@@ -14,9 +16,60 @@ Weights::Weights(const Rank& rank) : rank_(rank), bucket_of_buffer_(rank.program
     for (const TensorId id : tensors)
       bucket_of_buffer_[program.tensors(static_cast<int>(id)).buffer()] = index;
   }
+  FindStaged();
+}
+
+// A copy is known by the op that fills it from the host.
+void Weights::FindStaged() {
+  const pb::Program& program = rank_.program();
+  const auto buffer_of = [&program](TensorId id) { return program.tensors(static_cast<int>(id)).buffer(); };
+  for (const pb::Block& block : program.blocks()) {
+    for (const pb::Op& op : block.ops()) {
+      if (!CrossesToOrFromHost(program, op) || !IsOnHost(program, op.copy().x())) continue;
+      if (const int bucket = bucket_of_buffer_[buffer_of(op.copy().x())]; bucket >= 0)
+        staged_[buffer_of(op.copy().out())] = {bucket, ViewOf(rank_, op.copy().x()),
+                                               ViewOf(rank_, op.copy().out())};
+    }
+  }
+}
+
+bool Weights::Concerns(const ResolvedOp& op) const {
+  return std::ranges::any_of(
+      op.accesses, [this](const Access& access) { return staged_.contains(access.tensor->buffer()); });
+}
+
+View Weights::HomeOf(const Access& access) const {
+  const auto staged = staged_.find(access.tensor->buffer());
+  return staged != staged_.end() ? staged->second.home : access.view;
+}
+
+bool Weights::FollowStaged(const ResolvedOp& op) {
+  const bool copies = op.op->has_copy() && op.op->copy().sources().empty();
+  for (const Access& access : op.accesses) {
+    const auto found = staged_.find(access.tensor->buffer());
+    if (found == staged_.end()) continue;
+    Staged& staged = found->second;
+    Staged::Step step = Staged::kAbsent;
+    if (op.role == WeightRole::kUpdatesWeights) step = Staged::kUpdated;
+    if (copies && (access.writes ? op.accesses.front() : op.accesses.back()).view == staged.home)
+      step = access.writes ? Staged::kLoaded : Staged::kStored;
+    if (access.view != staged.copy || step != staged.step + 1)
+      throw Error("does not load, update and store the offloaded state of bucket {} in turn", staged.bucket);
+    staged.step = step;
+    if (copies) return true;
+  }
+  return false;
+}
+
+void Weights::EndSchedule() const {
+  for (const auto& [buffer, staged] : staged_) {
+    if (staged.step != (states_[staged.bucket] == State::kUpdated ? Staged::kStored : Staged::kAbsent))
+      throw Error("the offloaded state of bucket {} does not get its update", staged.bucket);
+  }
 }
 
 void Weights::BeginSchedule() {
+  for (auto& [buffer, staged] : staged_) staged.step = Staged::kAbsent;
   states_.clear();
   fresh_casts_.clear();
   for (const pb::Bucket& bucket : rank_.program().buckets())
@@ -45,7 +98,7 @@ bool Weights::Updates(const ResolvedOp& op, const pb::Bucket& bucket) const {
     };
     if (!access.writes) reads_gradients |= is_share(bucket.gradients());
     if (!access.writes || access.field->use == pb::SCRATCH) continue;
-    const bool is_due = std::erase(due, access.view) > 0;
+    const bool is_due = std::erase(due, HomeOf(access)) > 0;
     if (access.field->use != pb::UPDATE || (!is_due && !is_share(bucket.weights()))) return false;
     reaches_weights |= is_share(bucket.weights());
   }
@@ -63,8 +116,11 @@ void Weights::FollowCast(const Access& access) {
 }
 
 void Weights::Run(const ResolvedOp& op) {
+  if (FollowStaged(op)) return;
   for (const Access& access : op.accesses) {
-    const int index = bucket_of_buffer_[access.tensor->buffer()];
+    const auto staged = staged_.find(access.tensor->buffer());
+    const int index =
+        staged != staged_.end() ? staged->second.bucket : bucket_of_buffer_[access.tensor->buffer()];
     if (index < 0) {
       if (access.field->use == pb::UPDATE && op.role == WeightRole::kUpdatesWeights)
         throw Error("updates what is not part of a bucket");

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "runtime/data/expand_path.h"
+#include "schema/host_memory.h"
 #include "schema/segments.h"
 #include "support/units.h"
 
@@ -35,6 +36,8 @@ void PrintSummary(const Resources& run) {
              steps == 1 ? "step" : "steps", PrecisionName(plan), FormatBytes(static_cast<int64_t>(arena)));
   if (WorldSize(plan) > 1)
     fmt::print("{}, {} to a node\n", DescribeLayout(plan), plan.placement().gpus_per_node());
+  if (const int64_t offloaded = HostArenaBytes(plan); offloaded > 0)
+    fmt::print("offload: {} of pinned host memory a rank\n", FormatBytes(offloaded));
   PrintFallbacks(run.executor);
   if (const pb::Checkpointing& saves = plan.checkpointing(); saves.dir().empty()) {
     fmt::print("nothing is saved, because `checkpoint.dir` is not set\n");

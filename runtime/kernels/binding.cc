@@ -5,8 +5,7 @@ namespace mplan {
 View Binding::operator[](TensorId id) const {
   if (id == kNoTensor) return {};
   const pb::Tensor& tensor = rank.program().tensors(static_cast<int>(id));
-  const bool on_host = rank.program().buffers(static_cast<int>(tensor.buffer())).space() == pb::Buffer::HOST;
-  return {.data = (on_host ? host_arena : arena) +
+  return {.data = (IsOnHost(rank.program(), id) ? host_arena : arena) +
                   ArenaOffset(rank.program(), tensor, slot, rank.Coordinate(tensor.shift_axis())),
           .dtype = tensor.dtype(),
           .rows = static_cast<int64_t>(tensor.rows()),

@@ -284,6 +284,13 @@ FEATURES |= {
     "chunked-masked-loss": ("gpt2-documents", 2, CHUNKS | {"pipeline": 2, "schedule": "zb-v"}),
 }
 
+OFFLOAD = {"optimizer.offload": True, "train.offload_activations": True, "bucket_elements": 5000}
+FEATURES |= {
+    "offload": ("gpt2", 1, OFFLOAD),
+    "offload-pipeline": ("shared", 4, OFFLOAD | {"pipeline": 2, "schedule": "zero-bubble", "expert": 2}),
+    "offload-fsdp": ("llama", 4, OFFLOAD | FSDP | {"tensor": 2, "tensor_overlap": True}),
+}
+
 
 def layout(gpus, keys):
     return {"cluster.gpus_per_node": gpus} | {k if "." in k else f"parallel.{k}": v for k, v in keys.items()}
@@ -308,6 +315,8 @@ def random_layout(seed, folder):
             "bucket_elements": draw.choice([1000, 10**6]),
             "train.micro_batch": draw.choice([1, 2, 4]),
             "train.loss_chunk_tokens": draw.choice([16, 8192]),
+            "train.offload_activations": draw.random() < 0.3,
+            "optimizer.offload": draw.random() < 0.3,
             "train.recompute": draw.choice(["none", "selective", "full"]),
         } | draw.choice([{}, {"schedule": "zero-bubble"}, {"schedule": "zb-v"}, {"virtual_stages": 2}])
         if "model.moe.experts" in MODELS[model]:

@@ -1,5 +1,5 @@
-// An arena holds the buffers that last the run, then the slots, then the space that blocks share. The host's
-// arena has only the first kind.
+// An arena holds the buffers that last the run, then the slots, then the space that blocks share. The device
+// has one, and the host another.
 
 #include <algorithm>
 #include <map>
@@ -84,17 +84,19 @@ class MemoryAssigner {
     RequireBelow(kMaxPackedBytes, all_bytes);
     FindLives();
     ReuseInputs();
-    program_.set_host_arena_bytes(PlaceLasting(pb::Buffer::HOST));
-    const int64_t run_bytes = PlaceLasting(pb::Buffer::DEVICE);
-    const int64_t slot_bytes = Place(pb::Buffer::SLOT, run_bytes);
-    RequireBelow(kMaxArenaBytes, static_cast<double>(slot_bytes) * program_.slots());
-    const int64_t blocks_start = run_bytes + slot_bytes * program_.slots();
-    program_.set_slot_bytes(slot_bytes);
-    program_.set_arena_bytes(blocks_start + Place(pb::Buffer::BLOCK, blocks_start));
-    RequireBelow(kMaxArenaBytes, static_cast<double>(program_.arena_bytes()));
+    const Arena host = Place(pb::Buffer::HOST);
+    program_.set_host_slot_bytes(host.slot_bytes);
+    program_.set_host_arena_bytes(host.bytes);
+    const Arena device = Place(pb::Buffer::DEVICE);
+    program_.set_slot_bytes(device.slot_bytes);
+    program_.set_arena_bytes(device.bytes);
   }
 
  private:
+  struct Arena {
+    int64_t slot_bytes = 0;
+    int64_t bytes = 0;
+  };
   struct Life {
     Allocation allocation;
     int block = -1;  // The first that uses it.
@@ -182,6 +184,16 @@ class MemoryAssigner {
     guest.host = static_cast<int>(&host - lives_.data());
   }
 
+  Arena Place(pb::Buffer::Space space) {
+    const int64_t run_bytes = PlaceLasting(space);
+    const int64_t slot_bytes = Place(space, pb::Buffer::SLOT, run_bytes);
+    RequireBelow(kMaxArenaBytes, static_cast<double>(slot_bytes) * program_.slots());
+    const int64_t blocks_start = run_bytes + slot_bytes * program_.slots();
+    const int64_t bytes = blocks_start + Place(space, pb::Buffer::BLOCK, blocks_start);
+    RequireBelow(kMaxArenaBytes, static_cast<double>(bytes));
+    return {.slot_bytes = slot_bytes, .bytes = bytes};
+  }
+
   int64_t PlaceLasting(pb::Buffer::Space space) {
     int64_t bytes = 0;
     for (pb::Buffer& buffer : *program_.mutable_buffers()) {
@@ -192,11 +204,11 @@ class MemoryAssigner {
     return bytes;
   }
 
-  int64_t Place(pb::Buffer::Lifetime lifetime, int64_t start) {
+  int64_t Place(pb::Buffer::Space space, pb::Buffer::Lifetime lifetime, int64_t start) {
     std::vector<int> buffers;
     std::vector<Allocation*> allocations;
     for (int buffer = 0; buffer < program_.buffers_size(); ++buffer) {
-      if (Buffer(buffer).lifetime() == pb::Buffer::RUN ||
+      if (Buffer(buffer).lifetime() == pb::Buffer::RUN || Buffer(buffer).space() != space ||
           Root(buffer).in_slot != (lifetime == pb::Buffer::SLOT))
         continue;
       buffers.push_back(buffer);

@@ -26,7 +26,27 @@ Access AccessOf(const Tensors& tensors, const Operand& operand, int index, uint3
   return {.op = index, .stream = stream, .writes = operand.writes, .begin = begin, .end = end};
 }
 
+// No op needs a copy to the host, but its memory is free only once the main stream has awaited it. That
+// happens after the next run of copies has started, so that the link stays busy.
+class Departures {
+ public:
+  // Takes each op in turn, and gives the copy that the main stream must have awaited by then, or -1.
+  int Due(const pb::Op& op, int index) {
+    const bool copies = op.stream() == kToHostStream || op.stream() == kFromHostStream;
+    if (copies && !in_run_) due_ = latest_;
+    if (op.stream() == kToHostStream) latest_ = index;
+    in_run_ = copies;
+    return due_;
+  }
+
+ private:
+  int latest_ = -1;
+  int due_ = -1;
+  bool in_run_ = false;
+};
+
 void InsertWaits(const Tensors& tensors, pb::Block& block) {
+  Departures departures;
   std::unordered_map<uint32_t, std::vector<Access>> side_accesses;  // By buffer.
   std::map<std::pair<uint32_t, uint32_t>, int> awaited;             // By waiting stream and awaited stream.
   int last_main_op = -1;
@@ -35,6 +55,7 @@ void InsertWaits(const Tensors& tensors, pb::Block& block) {
     std::map<uint32_t, int> needs;
     // A side op awaits all main work before it, so memory that was free by then is free for it.
     if (op.stream() != 0 && last_main_op >= 0) needs[0] = last_main_op;
+    if (const int due = departures.Due(op, index); op.stream() == 0 && due >= 0) needs[kToHostStream] = due;
     for (const Operand& operand : Operands(op)) {
       const Access access = AccessOf(tensors, operand, index, op.stream());
       std::vector<Access>& earlier = side_accesses[tensors.tensor(operand.tensor).buffer()];

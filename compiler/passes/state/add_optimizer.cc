@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
 #include <iterator>
 #include <utility>
 
@@ -16,6 +17,14 @@
 
 namespace mplan {
 namespace {
+
+// Buckets whose state is on its way in at once. They differ in size, and with fewer the link would pause.
+constexpr size_t kStagedAhead = 3;
+
+struct Staged {
+  BucketShard shard;
+  std::vector<std::pair<TensorId, TensorId>> copies;  // Each home on the host, and its copy.
+};
 
 // Writes all that one rank of the pipeline does with its state.
 class UpdateWriter {
@@ -173,13 +182,33 @@ class UpdateWriter {
     prepare.set_squares(squares_);
     prepare.set_state(module_.State(kStepState));
     prepare.set_ignored(module_.State(kIgnoredTotal));
-    for (size_t index = 0; index < rank_.buckets.size(); ++index) {
-      const pb::Bucket& bucket = rank_.buckets[index];
-      BucketShard shard = {.gradients = Shard(index, bucket.gradients()), .master = bucket.master()};
-      if (HasMasterCopy(module_.spec, contents_[index].kind)) shard.weights = Shard(index, bucket.weights());
-      for (const pb::State& state : bucket.state()) shard.state.push_back(state.tensor());
-      contents_[index].kind.group->optimizer.update(b.Named(NameInBucket(index, "update")), shard);
+    std::deque<Staged> staged;
+    for (size_t next = 0, index = 0; index < rank_.buckets.size(); ++index, staged.pop_front()) {
+      for (; next < std::min(index + kStagedAhead, rank_.buckets.size()); ++next)
+        staged.push_back(BringIn(b, next));
+      contents_[index].kind.group->optimizer.update(b.Named(NameInBucket(index, "update")),
+                                                    staged.front().shard);
+      for (const auto& [home, copy] : staged.front().copies)
+        CopyBeside(b.Named(NameInBucket(index, "offload")), copy, home);
     }
+  }
+
+  // What the update works on. Offloaded state comes in as a copy, and goes back after it.
+  Staged BringIn(Builder& b, size_t index) {
+    const pb::Bucket& bucket = rank_.buckets[index];
+    Staged staged = {.shard = {.gradients = Shard(index, bucket.gradients())}};
+    const auto on_device = [&](TensorId home) {
+      if (!module_.spec.optimizer.offload || !IsOnHost(tensors_.table(), home)) return home;
+      const TensorId copy = tensors_.New(tensors_.buffer(home).name() + ".staged", tensors_.TypeOf(home),
+                                         pb::Buffer::WORKSPACE);
+      CopyBeside(b.Named(NameInBucket(index, "reload")), home, copy);
+      return staged.copies.emplace_back(home, copy).second;
+    };
+    staged.shard.master = on_device(bucket.master());
+    if (HasMasterCopy(module_.spec, contents_[index].kind))
+      staged.shard.weights = Shard(index, bucket.weights());
+    for (const pb::State& state : bucket.state()) staged.shard.state.push_back(on_device(state.tensor()));
+    return staged;
   }
 
   Module& module_;

@@ -96,9 +96,9 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
     buckets[entry->second.index].weights.push_back(weight);
     buckets[entry->second.index].complete = place;
     entry->second.elements += Elements(module.tensors.tensor(weight->value));
-    // Small buckets only serve to start reductions early.
-    const bool reduces = GroupSize(module.plan, ReplicasOf(kind).all) > 1;
-    if (reduces && entry->second.elements >= parallel.bucket_elements) open.erase(entry);
+    // Small buckets only serve to start reductions early, and to bring offloaded state in by parts.
+    const bool moves = GroupSize(module.plan, ReplicasOf(kind).all) > 1 || module.spec.optimizer.offload;
+    if (moves && entry->second.elements >= parallel.bucket_elements) open.erase(entry);
   }
   std::ranges::stable_sort(buckets, {}, &BucketContents::complete);
   return buckets;
@@ -147,17 +147,20 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
                         pb::Buffer::Space space = pb::Buffer::DEVICE) {
     return tensors.New(NameInBucket(number, role), {dtype, 1, elements}, kind, space);
   };
+  const bool offloads = module.spec.optimizer.offload;
   const int64_t held_shards = contents.kind.fully_sharded ? 1 : shards;
   const int64_t held = length / shards * held_shards;
   bucket.set_weights(flat("weights", contents.kind.weight_type, held, pb::Buffer::WEIGHT));
   bucket.set_gradients(flat("gradients", contents.kind.gradient_type, held, pb::Buffer::GRADIENT));
   bucket.set_master(!HasMasterCopy(module.spec, contents.kind)
                         ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), held_shards)
-                        : flat("master", pb::F32, length / shards, pb::Buffer::OPTIMIZER));
+                        : flat("master", pb::F32, length / shards, pb::Buffer::OPTIMIZER,
+                               offloads ? pb::Buffer::HOST : pb::Buffer::DEVICE));
   for (const StateSpec& spec : contents.kind.group->optimizer.state) {
     pb::State& state = *bucket.add_state();
     state.set_name(spec.name);
-    state.set_tensor(flat(spec.name, spec.dtype, length / shards, pb::Buffer::OPTIMIZER, spec.space));
+    state.set_tensor(flat(spec.name, spec.dtype, length / shards, pb::Buffer::OPTIMIZER,
+                          offloads ? pb::Buffer::HOST : spec.space));
   }
   if (contents.kind.fully_sharded) return bucket;
   const std::vector<int64_t> starts = WeightStarts(contents, bucket);

@@ -76,6 +76,7 @@ const ACTIVITIES = {
   context: ["context communication", "#f0c75e"],
   expert: ["expert communication", "#9a6bc0"],
   data: ["data communication", "#c8553d"],
+  offload: ["copies to and from the host", "#7d8b3a"],
   pipeline: ["pipeline transfers", "#8a5a2b"],
   bubble: ["bubble", "#c4c9d2"],
 };

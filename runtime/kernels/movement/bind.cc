@@ -24,6 +24,10 @@ Kernel Bind(const pb::Copy& op, const BindContext& at) {
   const View x = at[op.x()];
   const View out = at.Typed(op.out(), x.dtype);
   const int64_t size = ElementBytes(x.dtype);
+  const pb::Program& program = at.rank().program();
+  if (IsOnHost(program, op.x()) != IsOnHost(program, op.out()) && op.sources().empty() &&
+      x.stride == x.cols && out.stride == out.cols)
+    return Launcher(HostCopyArgs{.x = x.data, .out = out.data, .bytes = out.bytes()});
   CopyArgs args{.x = x.data,
                 .out = out.data,
                 .rows = out.rows,

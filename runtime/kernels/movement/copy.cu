@@ -53,4 +53,8 @@ void Launch(const CopyArgs& args, cudaStream_t stream) {
   if (!TryCopy<uint4>(args, stream) && !TryCopy<uint16_t>(args, stream)) TryCopy<uint8_t>(args, stream);
 }
 
+void Launch(const HostCopyArgs& args, cudaStream_t stream) {
+  Check(cudaMemcpyAsync(args.out, args.x, args.bytes, cudaMemcpyDefault, stream), "copy to or from the host");
+}
+
 }  // namespace mplan::gpu

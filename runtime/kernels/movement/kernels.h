@@ -34,4 +34,12 @@ struct CopyArgs {
 };
 void Launch(const CopyArgs& args, cudaStream_t stream);
 
+// To or from pinned memory. A copy engine moves it, and holds no SM.
+struct HostCopyArgs {
+  const std::byte* x;
+  std::byte* out;
+  int64_t bytes;
+};
+void Launch(const HostCopyArgs& args, cudaStream_t stream);
+
 }  // namespace mplan::gpu

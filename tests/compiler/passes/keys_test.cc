@@ -100,7 +100,9 @@ void AddVariants(std::vector<Case>& cases) {
 }
 
 void AddLayout(std::vector<Case>& cases) {
-  Add(cases, "", "train", {{"loss_chunk_tokens", "8"}});
+  Add(cases, "", "train", {{"loss_chunk_tokens", "8"}, {"offload_activations", "true"}});
+  Add(cases, "", "optimizer", {{"offload", "true"}});
+  Add(cases, "optimizer.offload=true", "cluster", {{"pcie_gb_per_s", "1"}});
   Add(cases, "", "cluster",
       {{"profile", "h200"},
        {"nodes", "2"},

@@ -48,8 +48,11 @@ class Arena {
     return rank_.program().buffers(static_cast<int>(TensorOf(id).buffer()));
   }
   bool Lasts(TensorId id) const { return BufferOf(id).lifetime() == pb::Buffer::RUN; }
-  // FSDP's short-lived gradients have numbers too.
-  bool HasNumbers(TensorId id) const { return Lasts(id) || BufferOf(id).name().ends_with("whole_gradients"); }
+  // FSDP's short-lived gradients have numbers too, and so do the copies of offloaded state.
+  bool HasNumbers(TensorId id) const {
+    return Lasts(id) || BufferOf(id).name().ends_with("whole_gradients") ||
+           BufferOf(id).name().ends_with(".staged");
+  }
 
   std::span<double> Numbers(TensorId id) {
     const pb::Tensor& tensor = TensorOf(id);
@@ -175,8 +178,9 @@ class Player {
     if (arena.Numbers(FindState(rank.program(), kLossTotal))[0] != AllTokens())
       throw Error("the loss is wrong");
     for (const pb::Bucket& bucket : rank.program().buckets()) {
-      if (arena.Numbers(bucket.state(0).tensor())[0] != steps_)
-        throw Error("a bucket is not updated once a step");
+      for (const TensorId saved : SavedTensors(bucket)) {
+        if (arena.Numbers(saved)[0] != steps_) throw Error("a bucket is not updated once a step");
+      }
     }
   }
 
@@ -332,6 +336,10 @@ class Player {
     if (op.has_adam_w()) {
       CheckGradients(op, op.adam_w().gradients());
       Require(prepared_ == steps_ + 1, "is not prepared", op);
+    }
+    if (CrossesToOrFromHost(rank.program(), op) && arena.HasNumbers(op.copy().x())) {
+      std::ranges::copy(arena.Numbers(op.copy().x()), arena.Numbers(op.copy().out()).begin());
+      return;
     }
     if (op.has_add() && arena.Lasts(op.add().out())) {
       std::ranges::transform(arena.Numbers(op.add().x()), arena.Numbers(op.add().residual()),

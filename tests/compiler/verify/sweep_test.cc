@@ -79,6 +79,8 @@ std::string RandomLayout(Dice& dice) {
     set("train.steps", 100);
   }
   set("train.loss_chunk_tokens", dice.Of({8, 24, 8192, 8192}));
+  set("train.offload_activations", dice.OneIn(4));
+  set("optimizer.offload", dice.OneIn(4));
   set("train.eval_steps", dice.Of({0, 2}));
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
@@ -206,7 +208,8 @@ TEST_P(Sweep, ADroppedWaitIsCaughtExactlyWhenItMatters) {
       EXPECT_NE(FaultOfExpansion(plan), "") << place;
     }
   });
-  EXPECT_EQ(caught > 0, FindFamily(good(), pb::DATA_CONTEXT) != nullptr);
+  EXPECT_EQ(caught > 0,
+            FindFamily(good(), pb::DATA_CONTEXT) != nullptr || good().programs(0).host_arena_bytes() > 0);
 }
 
 TEST_P(Sweep, AWaitDroppedFromACallIsCaughtExactlyWhenItMatters) {
@@ -311,6 +314,8 @@ INSTANTIATE_TEST_SUITE_P(
     Layouts, Sweep,
     testing::Values(
         "model.layers=1 train.global_batch=6 train.eval_steps=1 train.recompute=selective",
+        "model.layers=2 train.global_batch=2 optimizer.offload=true train.offload_activations=true "
+        "train.loss_chunk_tokens=8 train.recompute=full",
         "cluster.gpus_per_node=8 parallel.tensor=2 parallel.pipeline=2 parallel.tensor_overlap=true "
         "model.tie_embeddings=true model.bias=true train.global_batch=6",
         "cluster.gpus_per_node=4 parallel.context=2 parallel.optimizer_instances=2 model.layers=1 "
