@@ -62,7 +62,7 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       {"casts", FuseCasts},
       // Once it is known what the forward pass keeps.
       {"defer", DeferWeightGradients},
-      {"overlap", OverlapTensorTransfers},
+      {"overlap", OverlapTransfers},
       // After the overlap, which needs the GEMMs that it cuts to stay where they are.
       {"activations", FuseActivations},
       // After all that shapes the arithmetic, so that a tap changes none of it and is never repeated.

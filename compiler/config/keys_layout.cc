@@ -27,6 +27,15 @@ Condition Shardable(const Spec& spec) {
           }};
 }
 
+// Smaller GEMMs lose more by being cut in two than their transfers gain. FP8 needs 16 rows in each piece.
+bool OverlapPays(const Spec& spec) {
+  constexpr int64_t kLeast = 2048;
+  const ParallelSpec& parallel = spec.parallel;
+  return parallel.tensor > 1 && parallel.sequence && spec.model.hidden >= kLeast &&
+         spec.model.seq_length % (parallel.context * parallel.tensor * 2 * 16) == 0 &&
+         spec.model.seq_length / parallel.context * spec.train.micro_batch >= kLeast;
+}
+
 Condition ExpertsSpread(const ParallelSpec& parallel) {
   return {"`parallel.expert` or `parallel.expert_tensor` above 1",
           {"parallel.expert", "parallel.expert_tensor"},
@@ -122,7 +131,10 @@ void KeyTable::DeclareLayout() {
       .KnownAs("sequence_parallel sp");
   Add("parallel.tensor_overlap", parallel.tensor_overlap,
       "Overlap tensor-parallel communication with the GEMMs.")
-      .Default(false)
+      .DefaultFrom({"parallel.tensor", "parallel.sequence", "parallel.context", "model.seq_length",
+                    "model.hidden", "train.micro_batch"},
+                   "`true` with `sequence`, from 2,048 tokens a micro-batch and a `hidden` of 2,048",
+                   [this] { return OverlapPays(spec_); })
       .Needs(tensor, false)
       .KnownAs("tp_comm_overlap");
   Add("parallel.pipeline", parallel.pipeline,

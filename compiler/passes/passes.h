@@ -40,8 +40,8 @@ void FuseCasts(Module& module);
 // For a zero-bubble schedule, moves weight gradients into a phase of their own.
 void DeferWeightGradients(Module& module);
 
-// Cuts tensor-parallel transfers and their GEMMs into pieces that can run side by side.
-void OverlapTensorTransfers(Module& module);
+// Has tensor- and context-parallel transfers run beside GEMMs.
+void OverlapTransfers(Module& module);
 
 // Folds SwiGLU and its gradient into the GEMMs that make their inputs.
 void FuseActivations(Module& module);

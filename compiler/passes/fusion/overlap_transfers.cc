@@ -1,6 +1,10 @@
+// A transfer starts before a GEMM that has nothing to do with it, if one is near. Otherwise a tensor-parallel
+// transfer and its own GEMM go chunk by chunk.
+
 #include <algorithm>
 
 #include "compiler/ir/uses.h"
+#include "compiler/passes/fusion/sink_gemms.h"
 #include "compiler/passes/passes.h"
 
 namespace mplan {
@@ -10,14 +14,15 @@ class Overlapper {
  public:
   explicit Overlapper(Tensors& tensors) : tensors_(tensors) {}
 
-  // Starts a transfer before the GEMM that precedes it, where it does not need that GEMM's result.
   void StartEarly(Code& code) const {
-    for (size_t i = 1; i < code.size(); ++i) {
-      const Instruction& before = code[i - 1];
-      if (Chunks(code[i]) > 1 && IsGemm(before) && before.phase == code[i].phase &&
-          before.op.gemm().out() != code[i].op.collective().x()) {
-        std::swap(code[i - 1], code[i]);
-      }
+    const auto is_of_context = [](const Instruction& next) {
+      const pb::Collective& op = next.op.collective();
+      return (op.axis() == pb::CONTEXT || op.axis() == pb::CONTEXT_OUTER) &&
+             (op.kind() == pb::Collective::ALL_GATHER || op.kind() == pb::Collective::REDUCE_SCATTER);
+    };
+    const auto can_overlap = [&](const Instruction& next) { return Chunks(next) > 1 || is_of_context(next); };
+    for (const size_t hidden : SinkGemms(tensors_, code, can_overlap)) {
+      if (is_of_context(code[hidden])) code[hidden].op.set_stream(kContextStream);
     }
   }
 
@@ -85,8 +90,8 @@ class Overlapper {
 
 }  // namespace
 
-void OverlapTensorTransfers(Module& module) {
-  if (!module.spec.parallel.tensor_overlap) return;
+void OverlapTransfers(Module& module) {
+  if (!module.spec.parallel.tensor_overlap && module.spec.parallel.context == 1) return;
   Overlapper overlapper(module.tensors);
   for (Graph* graph : module.Graphs()) {
     overlapper.StartEarly(graph->code);
