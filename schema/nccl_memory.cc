@@ -51,7 +51,8 @@ class Estimate {
     const bool gathers =
         traffic_.Has(pb::Collective::ALL_GATHER) || traffic_.Has(pb::Collective::REDUCE_SCATTER);
     const bool sums = traffic_.Has(pb::Collective::ALL_REDUCE);
-    int64_t bytes = Tables() + Messages();
+    // Peer memory has a communicator of its own, which connects no channel.
+    int64_t bytes = Tables() * (traffic_.uses_peer_memory ? 2 : 1) + Messages();
     if (gathers || sums) bytes += Rings();
     if (setup_.rings_only) return bytes;
     if (sums) bytes += Trees();

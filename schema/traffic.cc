@@ -62,6 +62,7 @@ std::map<pb::Axis, Traffic> TrafficOf(const pb::Plan& plan, const pb::Program& p
         traffic[pb::EXPERT_GROUP].dispatches = true;
       } else if (execution == Execution::kCollective) {
         traffic[op.collective().axis()].collectives.insert(CollectiveShapeOf(program, op.collective()));
+        traffic[op.collective().axis()].uses_peer_memory |= op.collective().by_copy_engines();
       }
     }
   }

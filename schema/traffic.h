@@ -27,6 +27,7 @@ struct Traffic {
   std::set<CollectiveShape> collectives;
   std::set<std::pair<int, bool>> routes;  // Of a pipeline: a peer, and whether this rank sends to it.
   bool dispatches = false;                // Rows to experts and back, with every other member.
+  bool uses_peer_memory = false;
 
   bool Has(pb::Collective::Kind kind) const;
   bool IsAllToAll() const { return dispatches || Has(pb::Collective::ALL_TO_ALL); }

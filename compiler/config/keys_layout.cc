@@ -208,6 +208,10 @@ void KeyTable::DeclareCommunication() {
                    [this] { return std::max<int64_t>(40, DataParallelSize(spec_)) * 1'000'000; })
       .Between(1, 1e13)
       .KnownAs("ddp_bucket_size bucket_size");
+  Add("parallel.peer_memory", parallel.peer_memory,
+      "Let copy engines write to the memory of a node's other GPUs, as `tensor_overlap`'s all-gathers then "
+      "do.")
+      .Default(true);
   Add("parallel.timeout_seconds", parallel.timeout_seconds,
       "Seconds to wait for a collective, or for the ranks to meet.")
       .Default(600.0)

@@ -214,6 +214,7 @@ struct ParallelSpec {
   std::vector<int64_t> stage_layers;  // Of each of pipeline * virtual_stages stages; empty to balance.
   bool sequence = false;
   bool tensor_overlap = false;
+  bool peer_memory = false;
   RankOrder order{};
   bool distributed_optimizer = false;
   bool fsdp = false;

@@ -109,7 +109,7 @@ BlockTime BlockTimer::Time(const pb::Program& program, const pb::Block& block, V
       time.breakdown[timed.activity] += seconds;
     } else {
       side.Reach(timed);
-      if (!offloads) kernels.Reach(timed);
+      if (!offloads && !op.collective().by_copy_engines()) kernels.Reach(timed);
     }
     stream.Reach(timed);
   }

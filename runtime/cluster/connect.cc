@@ -6,6 +6,7 @@
 #include <array>
 
 #include "runtime/cluster/bandwidth.h"
+#include "runtime/cluster/peer_memory.h"
 #include "runtime/cluster/rdma.h"
 #include "runtime/comm/store.h"
 #include "schema/nccl_memory.h"
@@ -55,6 +56,16 @@ void TimeGroups(const Joining& joining, const Traffics& traffics, const LinkTest
   }
 }
 
+PeerMemory SharePeerMemory(const Joining& joining, Nccl& nccl, pb::Axis axis) {
+  joining.progress.Enter({.activity = fmt::format(
+                              "checking the {} group's peer memory (`parallel.peer_memory`)", AxisName(axis)),
+                          .awaits_others = true});
+  nccl.ShareArena(axis, SettingsOf(joining, axis));
+  if (nccl.SharedArena() == nullptr) return PeerMemory::kUnavailable;
+  CheckPeerMemory(joining.rank, axis, joining.device, nccl);
+  return PeerMemory::kChecked;
+}
+
 }  // namespace
 
 // Every rank goes through its axes in the same order, so no two wait for each other.
@@ -88,6 +99,9 @@ RankFindings ConnectAndCheck(const Joining& joining, Nccl& nccl) {
   for (auto& [axis, group] : findings.groups) group.held_bytes = nccl.HeldBytes(axis).value_or(0);
   memory.reset();
   if (!joining.shares_gpu) findings.used_bytes = joining.device.Memory().value_or(MemoryUse()).used_bytes;
+  for (const auto& [axis, traffic] : traffics) {
+    if (traffic.uses_peer_memory) findings.groups[axis].peer_memory = SharePeerMemory(joining, nccl, axis);
+  }
   return findings;
 }
 

@@ -24,6 +24,7 @@ struct Worst {
   size_t slowest_rank = 0;
   int64_t held_bytes = 0;
   int64_t allowed_bytes = 0;
+  PeerMemory peer_memory = PeerMemory::kUnused;
 
   void Add(size_t rank, const GroupFinding& group) {
     if (!group.network.empty()) networks.insert(group.network);
@@ -33,6 +34,7 @@ struct Worst {
     }
     held_bytes = std::max(held_bytes, group.held_bytes);
     allowed_bytes = std::max(allowed_bytes, group.allowed_bytes);
+    peer_memory = std::max(peer_memory, group.peer_memory);
   }
 };
 
@@ -52,6 +54,9 @@ std::string Line(pb::Axis axis, const Worst& worst, const LinkTest* test, double
     parts.push_back(fmt::format("NCCL holds {} (allowed: {})", FormatBytes(worst.held_bytes),
                                 FormatBytes(worst.allowed_bytes)));
   }
+  if (worst.peer_memory == PeerMemory::kChecked) parts.emplace_back("peer memory checked");
+  if (worst.peer_memory == PeerMemory::kUnavailable)
+    parts.emplace_back("no peer memory, so its all-gathers hold SMs");
   if (parts.empty()) return "";
   const std::string way =
       worst.networks.empty() ? "within a node" : fmt::format("over {}", fmt::join(worst.networks, " and "));
@@ -101,7 +106,8 @@ void AddMemoryInUse(const pb::Plan& plan, std::span<const RankFindings> ranks, C
 std::string RankFindings::Encode() const {
   nlohmann::json rows = nlohmann::json::array();
   for (const auto& [axis, group] : groups)
-    rows.push_back({axis, group.network, group.bytes_per_second, group.held_bytes, group.allowed_bytes});
+    rows.push_back({axis, group.network, group.bytes_per_second, group.held_bytes, group.allowed_bytes,
+                    group.peer_memory});
   const std::vector<uint8_t> bytes = nlohmann::json::to_cbor(nlohmann::json::array({node, rows, used_bytes}));
   return {bytes.begin(), bytes.end()};
 }
@@ -113,7 +119,8 @@ RankFindings RankFindings::Decode(const std::string& text) {
     findings.groups[row.at(0).get<pb::Axis>()] = {.network = row.at(1),
                                                   .bytes_per_second = row.at(2),
                                                   .held_bytes = row.at(3),
-                                                  .allowed_bytes = row.at(4)};
+                                                  .allowed_bytes = row.at(4),
+                                                  .peer_memory = row.at(5)};
   }
   return findings;
 }

@@ -11,11 +11,14 @@
 
 namespace mplan {
 
+enum class PeerMemory : uint8_t { kUnused, kChecked, kUnavailable };
+
 struct GroupFinding {
   std::string network;          // Empty where the family stays within nodes.
   double bytes_per_second = 0;  // Zero if it was not timed.
   int64_t held_bytes = 0;       // By NCCL's count. Zero if there is none.
   int64_t allowed_bytes = 0;
+  PeerMemory peer_memory = PeerMemory::kUnused;
 };
 
 struct RankFindings {

@@ -28,6 +28,9 @@ class Collectives {
   // Enqueues messages that start together. Those between the same two ranks pair up in order.
   virtual void Exchange(pb::Axis axis, std::span<const P2pOp> messages, Stream stream) = 0;
 
+  // The rank's arena, if its peers have mapped it. Otherwise null.
+  virtual std::byte* SharedArena() const { return nullptr; }
+
   // Throws if communication has failed. The host calls it while it waits for the device.
   virtual void Poll() = 0;
 };

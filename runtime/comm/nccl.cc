@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <exception>
 #include <map>
+#include <utility>
 
 #include "runtime/comm/communication_error.h"
 #include "runtime/comm/nccl_log.h"
@@ -27,6 +28,15 @@ void Check(ncclResult_t status, std::string_view action, pb::Axis axis) {
   const std::string_view detail = ncclGetLastError(nullptr);
   throw CommunicationError("NCCL failed to {} in the {} group: {}{}{}", action, AxisName(axis),
                            ncclGetErrorString(status), detail.empty() ? "" : ": ", detail);
+}
+
+// The first with collectives on copy engines. A site's own NCCL in LD_PRELOAD may be older.
+constexpr int kPeerMemoryVersion = NCCL_VERSION(2, 28, 3);
+
+int Version() {
+  int version = 0;
+  ncclGetVersion(&version);
+  return version;
 }
 
 ncclDataType_t NcclType(pb::DType dtype) {
@@ -67,9 +77,11 @@ std::shared_ptr<std::byte> BorrowZeros(int64_t bytes, Device& device) {
 
 class Communicator {
  public:
-  Communicator(const Rank& rank, pb::Axis axis, const pb::NcclSettings& settings, Store& store)
+  Communicator(const Rank& rank, pb::Axis axis, const pb::NcclSettings& settings, Store& store,
+               bool holds_no_sm = false)
       : axis_(axis), size_(rank.GroupSize(axis)), self_(rank.Coordinate(axis)) {
-    const std::string key = fmt::format("nccl/{}/{}", AxisName(axis), rank.Group(axis).front());
+    const std::string key =
+        fmt::format("nccl/{}/{}{}", AxisName(axis), rank.Group(axis).front(), holds_no_sm ? "/peers" : "");
     ncclUniqueId id{};
     if (self_ == 0) {
       Check(ncclGetUniqueId(&id), "start", axis);
@@ -78,13 +90,28 @@ class Communicator {
       store.Get(key).copy(id.internal, sizeof id.internal);
     }
     ncclConfig_t config = Configure(settings);
+    if (holds_no_sm) config.CTAPolicy = NCCL_CTA_POLICY_ZERO;
     Check(ncclCommInitRankConfig(&comm_, size_, id, self_, &config), "connect", axis);
   }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
   // Destroying waits for the other members, which may be gone after a failure.
-  ~Communicator() { std::uncaught_exceptions() > 0 ? ncclCommAbort(comm_) : ncclCommDestroy(comm_); }
+  ~Communicator() {
+    if (std::uncaught_exceptions() > 0) {
+      ncclCommAbort(comm_);
+      return;
+    }
+    if (window_ != nullptr) ncclCommWindowDeregister(comm_, window_);
+    ncclCommDestroy(comm_);
+  }
+
+  // All members give as many bytes. NCCL makes no window where they cannot reach each other's memory.
+  bool OpenWindow(void* memory, size_t bytes) {
+    Check(ncclCommWindowRegister(comm_, memory, bytes, &window_, NCCL_WIN_COLL_SYMMETRIC),
+          "map the peers' memory, which `parallel.peer_memory = false` does without,", axis_);
+    return window_ != nullptr;
+  }
 
   void Enqueue(const CollectiveShape& shape, std::byte* x, std::byte* out, Stream on) const {
     const ncclDataType_t type = NcclType(shape.dtype);
@@ -185,6 +212,7 @@ class Communicator {
   int size_;
   int self_;
   ncclComm_t comm_ = nullptr;
+  ncclWindow_t window_ = nullptr;
 };
 
 class NcclCollectives final : public Nccl {
@@ -202,6 +230,24 @@ class NcclCollectives final : public Nccl {
     communicators_.at(axis).WarmUp(traffic, device_);
   }
 
+  void ShareArena(pb::Axis axis, const pb::NcclSettings& settings) override {
+    if (Version() < kPeerMemoryVersion) return;
+    const int64_t bytes =
+        RoundUp(static_cast<int64_t>(rank_.program().arena_bytes()), NCCL_WIN_REQUIRED_ALIGNMENT);
+    peers_.emplace(rank_, axis, settings, store_, /*holds_no_sm=*/true);
+    if (ncclMemAlloc(&arena_, bytes) != ncclSuccess) {
+      const MemoryUse use = device_.Memory().value_or(MemoryUse());
+      throw Error("the GPU ({}) is out of memory: the run needs {}, and {} of its {} are free",
+                  device_.Name(), FormatBytes(bytes), FormatBytes(use.total_bytes - use.used_bytes),
+                  FormatBytes(use.total_bytes));
+    }
+    if (peers_->OpenWindow(arena_, bytes)) return;
+    peers_.reset();
+    ncclMemFree(std::exchange(arena_, nullptr));
+  }
+
+  std::byte* SharedArena() const override { return static_cast<std::byte*>(arena_); }
+
   std::optional<int64_t> HeldBytes(pb::Axis axis) const override {
     return communicators_.at(axis).HeldBytes();
   }
@@ -214,7 +260,9 @@ class NcclCollectives final : public Nccl {
                                    .inputs = x.elements(),
                                    .outputs = out.elements(),
                                    .takes_maximum = op.takes_maximum()};
-    return {.launch = [&communicator = communicators_.at(op.axis()), shape, x, out](Stream stream) {
+    const Communicator& communicator =
+        op.by_copy_engines() && peers_ ? *peers_ : communicators_.at(op.axis());
+    return {.launch = [&communicator, shape, x, out](Stream stream) {
       communicator.Enqueue(shape, x.data, out.data, stream);
     }};
   }
@@ -225,11 +273,15 @@ class NcclCollectives final : public Nccl {
 
   void Poll() override {
     for (const auto& [axis, communicator] : communicators_) communicator.Poll();
+    if (peers_) peers_->Poll();
   }
 
   // In the order of their creation, which a map's destructor does not promise.
   ~NcclCollectives() override {
     while (!communicators_.empty()) communicators_.erase(communicators_.begin());
+    peers_.reset();
+    // After a failure, freeing would wait for kernels that will never end.
+    if (arena_ != nullptr && std::uncaught_exceptions() == 0) ncclMemFree(arena_);
   }
 
  private:
@@ -237,14 +289,14 @@ class NcclCollectives final : public Nccl {
   Store& store_;
   Device& device_;
   std::map<pb::Axis, Communicator> communicators_;
+  std::optional<Communicator> peers_;
+  void* arena_ = nullptr;
 };
 
 }  // namespace
 
 void PrepareNccl(const pb::Plan& plan, int rank, bool share_gpu) {
-  int version = 0;
-  ncclGetVersion(&version);
-  SetNcclVariables(plan, rank, share_gpu, version);
+  SetNcclVariables(plan, rank, share_gpu, Version());
   if (SpansNodes(plan)) Log().emplace();
 }
 

@@ -24,6 +24,10 @@ class Nccl : public Collectives {
   // takes far less memory than NCCL_RUNTIME_CONNECT=0, which connects them all.
   virtual void WarmUp(pb::Axis axis, const Traffic& traffic) = 0;
 
+  // Allocates the SharedArena, and has the group's members map each other's. Where they cannot, there is
+  // none, and NCCL's kernels run what the plan gives to copy engines.
+  virtual void ShareArena(pb::Axis axis, const pb::NcclSettings& settings) = 0;
+
   // By NCCL's own count, which leaves out the network's buffers. An older NCCL has none.
   virtual std::optional<int64_t> HeldBytes(pb::Axis axis) const = 0;
 

@@ -30,6 +30,11 @@ HookSet HooksOf(const pb::Block& block) {
   return hooks;
 }
 
+std::byte* AllocateArena(const pb::Program& program, Device& device, const Collectives* collectives) {
+  std::byte* const shared = collectives != nullptr ? collectives->SharedArena() : nullptr;
+  return shared != nullptr ? shared : device.Allocate(static_cast<int64_t>(program.arena_bytes()));
+}
+
 std::byte* AllocateHostArena(const pb::Program& program, Device& device) {
   const auto bytes = static_cast<int64_t>(program.host_arena_bytes());
   return bytes > 0 ? device.AllocateHost(bytes) : nullptr;
@@ -50,7 +55,7 @@ Executor::Executor(const Rank& rank, Device& device, Collectives* collectives, P
       progress_(progress),
       profiler_(profiler),
       taps_(taps),
-      arena_(device.Allocate(static_cast<int64_t>(rank.program().arena_bytes()))),
+      arena_(AllocateArena(rank.program(), device, collectives)),
       host_arena_(AllocateHostArena(rank.program(), device)) {
   const pb::Plan& plan = rank.plan();
   const pb::Program& program = rank.program();

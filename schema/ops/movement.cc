@@ -41,6 +41,8 @@ void CheckCollective(const pb::Collective& op, const Checker& c) {
       (op.kind() == pb::Collective::ALL_TO_ALL && !Divides(members, x.elements())))
     c.Refuse(fmt::format("has operands that do not fit a {} group of {}", AxisName(op.axis()), members));
   c.Require(!IsFp8(x.dtype) || gathers, "FP8 values can only be gathered");
+  c.Require(!op.by_copy_engines() || (gathers && op.axis() == pb::TENSOR),
+            "copy engines only gather, and only over the tensor ranks");
   c.Require(!op.takes_maximum() || (op.kind() == pb::Collective::ALL_REDUCE && x.dtype == pb::F32),
             "only an all-reduce of fp32 takes a maximum");
 }

@@ -69,6 +69,7 @@ FEATURES = {
     "sequence": ("gpt2", 4, {"tensor": 4}),
     "few-kv-heads": ("few-kv", 4, {"tensor": 4}),
     "tensor-overlap": ("gpt2", 2, {"tensor": 2, "tensor_overlap": True}),
+    "tensor-overlap-without-peers": ("llama", 2, {"tensor": 2, "tensor_overlap": True, "peer_memory": False}),
     "1f1b-uneven": ("llama", 4, {"pipeline": 4}),
     "tied-across-stages": ("gpt2", 3, {"pipeline": 3, "stage_layers": [0, 5, 0]}),
     "interleaved": ("gpt2", 2, {"pipeline": 2, "virtual_stages": 2}),
@@ -401,7 +402,14 @@ ON_GPU = {
     "optimizer.lr": 1e-4,
 }
 # The ranks of a node reach each other's memory, and the nodes have sockets between them.
-ACROSS_NODES = {"distributed-optimizer": 4, "zero-bubble": 2, "experts": 2, "tensor-context-pipeline": 2}
+ACROSS_NODES = {
+    "distributed-optimizer": 4,
+    "zero-bubble": 2,
+    "experts": 2,
+    "tensor-context-pipeline": 2,
+    "both-norms": 2,
+    "zb-v": 2,
+}
 # The fast kernels take heads in multiples of 8.
 FAST_SIZES = {
     "model.mla.rope_size": 8,
@@ -455,4 +463,6 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
         settings["train.precision"] = "fp32"
     ours = train(tmp_path, settings | layout(gpus, keys), "--local", "--share-gpu", device="cuda", dump=True)
     assert ("fallback" in ours.output) == exact
+    by_peers = keys.get("tensor_overlap", False) and keys.get("peer_memory", True)
+    assert ("peer memory checked" in ours.output) == by_peers
     assert_same_answer(ours, one_rank(settings, "cuda"), 1e-4 if exact else BF16_TOLERANCE)

@@ -12,7 +12,10 @@ namespace {
 
 class Overlapper {
  public:
-  explicit Overlapper(Tensors& tensors) : tensors_(tensors) {}
+  explicit Overlapper(Module& module)
+      : tensors_(module.tensors),
+        has_peer_memory_(module.spec.parallel.peer_memory &&
+                         module.spec.cluster.gpus_per_node % module.spec.parallel.tensor == 0) {}
 
   void StartEarly(Code& code) const {
     const auto is_of_context = [](const Instruction& next) {
@@ -80,19 +83,21 @@ class Overlapper {
       pb::Collective& op = *instruction.op.mutable_collective();
       op.set_x(part(op.x()));
       op.set_out(part(op.out()));
+      op.set_by_copy_engines(has_peer_memory_ && op.kind() == pb::Collective::ALL_GATHER);
       instruction.op.set_stream(kTensorStream);
     }
     return instruction;
   }
 
   Tensors& tensors_;
+  bool has_peer_memory_;
 };
 
 }  // namespace
 
 void OverlapTransfers(Module& module) {
   if (!module.spec.parallel.tensor_overlap && module.spec.parallel.context == 1) return;
-  Overlapper overlapper(module.tensors);
+  Overlapper overlapper(module);
   for (Graph* graph : module.Graphs()) {
     overlapper.StartEarly(graph->code);
     graph->code = overlapper.CutIntoChunks(graph->code);

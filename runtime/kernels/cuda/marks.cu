@@ -1,4 +1,6 @@
 // How a stream tells the host where it is, and when it got there.
+#include <cuda.h>
+
 #include "runtime/kernels/cuda/launch.cuh"
 #include "runtime/kernels/cuda/marks.h"
 
@@ -36,5 +38,16 @@ void Launch(const StampArgs& args, cudaStream_t stream) {
 }
 
 void Launch(const PostArgs& args, cudaStream_t stream) { Run(PostKernel, {dim3(1), dim3(1)}, stream, args); }
+
+void PostWithoutKernel(const PostArgs& args, cudaStream_t stream) {
+  static const auto write = [] {
+    void* function = nullptr;
+    Check(cudaGetDriverEntryPointByVersion("cuStreamWriteValue64", &function, 12000, cudaEnableDefault),
+          "find the driver's stream operations");
+    return reinterpret_cast<decltype(&cuStreamWriteValue64)>(function);
+  }();
+  const CUresult result = write(stream, reinterpret_cast<CUdeviceptr>(args.word), args.value, 0);
+  Check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "leave a mark for the host");
+}
 
 }  // namespace mplan::gpu

@@ -15,6 +15,7 @@ struct PostArgs {
   uint64_t value;
 };
 void Launch(const PostArgs& args, cudaStream_t stream);
+void PostWithoutKernel(const PostArgs& args, cudaStream_t stream);
 
 struct StampArgs {
   StampLog log;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 
 #include "runtime/cluster/connect.h"
@@ -41,16 +42,25 @@ class FakeNccl final : public Nccl {
   std::shared_ptr<std::byte> Borrow(int64_t bytes) override {
     return {static_cast<std::byte*>(std::calloc(bytes, 1)), std::free};
   }
-  Kernel Bind(const pb::Collective& /*op*/, View /*x*/, View /*out*/) override {
-    return {.launch = [](Stream) {}};
+  void ShareArena(pb::Axis /*axis*/, const pb::NcclSettings& /*settings*/) override {
+    arena_.resize(shared_bytes);
+  }
+  std::byte* SharedArena() const override { return arena_.empty() ? nullptr : arena_.data(); }
+  Kernel Bind(const pb::Collective& op, View x, View out) override {
+    return {.launch = [x, out, copies = !(op.by_copy_engines() && loses_copies)](Stream) {
+      if (copies && x.dtype == pb::U8) std::memcpy(out.data, x.data, x.bytes());
+    }};
   }
   void Exchange(pb::Axis /*axis*/, std::span<const P2pOp> /*messages*/, Stream /*stream*/) override {}
   void Poll() override {}
 
   std::vector<Progress::Reading> readings;
   std::map<pb::Axis, uint32_t> max_ctas;
+  size_t shared_bytes = 0;
+  bool loses_copies = false;
 
  private:
+  mutable std::vector<std::byte> arena_;
   std::string network_;
   const Progress& progress_;
 };
@@ -119,6 +129,22 @@ TEST_F(Cluster, StopsOnTcpOnlyBesideALiveCard) {
                                        HasSubstr("`parallel.net = \"Socket\"`")));
   EXPECT_EQ(Refusal("IB"), "");
   EXPECT_EQ(Refusal("Socket", "cluster.nodes=1"), "");
+}
+
+TEST_F(Cluster, ChecksPeerMemoryAgainstNcclsKernels) {
+  const std::string layout = "cluster.gpus_per_node=2 parallel.tensor=2 parallel.tensor_overlap=true ";
+  FakeNccl nccl("", progress_);
+  const auto finding = [&](const std::string& more) {
+    return Connect(layout + more, nccl).groups[pb::TENSOR].peer_memory;
+  };
+  EXPECT_EQ(finding(""), PeerMemory::kUnavailable);
+  nccl.shared_bytes = TinyPlan(layout).programs(0).arena_bytes();
+  EXPECT_EQ(finding(""), PeerMemory::kChecked);
+  nccl.loses_copies = true;
+  EXPECT_THAT([&] { finding(""); },
+              testing::ThrowsMessage<Error>(HasSubstr("set `parallel.peer_memory` to false")));
+  EXPECT_EQ(finding("parallel.peer_memory=false"), PeerMemory::kUnused);
+  EXPECT_EQ(finding("cluster.nodes=2 cluster.gpus_per_node=1"), PeerMemory::kUnused);
 }
 
 TEST_F(Cluster, AllowsTcpWhereItWasChosen) {
