@@ -148,7 +148,7 @@ std::string Describe(RecomputePolicy policy, const ModelSpec& model) {
 pb::Plan Compile(const Config& config, const Recipe& recipe) {
   Module module = RunPasses(config, recipe, PolicyOf(config, recipe));
   module.plan.mutable_training()->set_recomputation(Describe(module.recompute, config.spec.model));
-  ExpectBandwidths(module.plan, HardwareOf(config.spec.cluster));
+  ExpectLinkSpeeds(module.plan, HardwareOf(config.spec.cluster));
   return std::move(module.plan);
 }
 

@@ -61,6 +61,13 @@ class Estimate {
     return bytes;
   }
 
+  // A channel is a thread block, which shares its SM with no GEMM.
+  int64_t CollectiveChannels() const { return channels_; }
+  // A block sends to one peer while it receives from another.
+  int64_t MessageChannels(int64_t peers) const {
+    return spans_nodes_ ? std::min(message_channels_, peers * ChannelsToNetworkPeer()) : message_channels_;
+  }
+
  private:
   // graph/connect.cc
   int64_t Clamp(int64_t channels) const {
@@ -114,6 +121,12 @@ class Estimate {
     return kPageBytes + channels * 2 * kMiB * setup_.most_neighbours + tree;
   }
 
+  int64_t ChannelsToNetworkPeer() const {
+    int64_t each = kChannelsPerCard;
+    while (each > 1 && each * CeilDiv(setup_.members, kPeersPerBatch) > message_channels_) each /= 2;
+    return each;
+  }
+
   // Sends and receives connect each peer on several channels (graph/paths.cc, enqueue.cc).
   int64_t Messages() const {
     std::set<int> peers;
@@ -121,8 +134,7 @@ class Estimate {
     const int64_t count = traffic_.IsAllToAll() ? setup_.members - 1 : std::ssize(peers);
     if (count == 0) return 0;
     if (!spans_nodes_) return count * message_channels_ * kNodeLinkBytes;
-    int64_t each = kChannelsPerCard;
-    while (each > 1 && each * CeilDiv(setup_.members, kPeersPerBatch) > message_channels_) each /= 2;
+    const int64_t each = ChannelsToNetworkPeer();
     // Peers on other nodes share a page a channel: one set to receive, and one for each neighbour that
     // sends through this GPU's card (transport/net.cc).
     return std::min<int64_t>(count, setup_.most_neighbours - 1) * each * kNodeLinkBytes +
@@ -160,6 +172,14 @@ CommunicatorSetup SetupOf(const pb::Plan& plan, pb::Axis axis) {
 
 int64_t CommunicatorBytes(const CommunicatorSetup& setup, const Traffic& traffic) {
   return Estimate(setup, traffic).Bytes();
+}
+
+int CollectiveSms(const CommunicatorSetup& setup) {
+  return static_cast<int>(Estimate(setup, {}).CollectiveChannels());
+}
+
+int MessageSms(const CommunicatorSetup& setup, int peers) {
+  return static_cast<int>(Estimate(setup, {}).MessageChannels(peers));
 }
 
 int64_t NcclBytes(const pb::Plan& plan) {

@@ -25,6 +25,10 @@ CommunicatorSetup SetupOf(const pb::Plan& plan, pb::Axis axis);
 // It counts every algorithm that NCCL may choose for the traffic, since each connects at its first use.
 int64_t CommunicatorBytes(const CommunicatorSetup& setup, const Traffic& traffic);
 
+// The SMs that one of its kernels holds: a large collective, or sends and receives with so many peers.
+int CollectiveSms(const CommunicatorSetup& setup);
+int MessageSms(const CommunicatorSetup& setup, int peers);
+
 // All the communicators of the rank that needs most.
 int64_t NcclBytes(const pb::Plan& plan);
 

@@ -61,6 +61,27 @@ double MessageFormula(double bytes, bool crosses_nodes, const Hardware& hardware
          bytes / (bandwidth * hardware.efficiencies.link);
 }
 
+void ExpectSeconds(pb::Plan& plan, const Hardware& hardware) {
+  const Network network(plan, hardware);
+  for (int rank = 0; rank < plan.programs_size(); ++rank) {
+    pb::Program& program = *plan.mutable_programs(rank);
+    for (pb::Block& block : *program.mutable_blocks()) {
+      for (pb::Op& op : *block.mutable_ops()) {
+        const Execution execution = TraitsOf(op).execution;
+        if (execution == Execution::kTransfer)
+          op.mutable_transfer()->set_seconds(
+              static_cast<float>(network.TransferSeconds(rank, op.transfer())));
+        if (execution == Execution::kCollective)
+          op.mutable_collective()->set_seconds(static_cast<float>(network.Seconds(program, op)));
+        // A rehearsal's host really waits.
+        if (execution == Execution::kExpertAllToAll)
+          op.mutable_expert_all_to_all()->set_seconds(
+              static_cast<float>(network.Seconds(program, op) - kHostWaitSeconds));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Spread SpreadOf(const pb::Plan& plan, pb::Axis axis) {
@@ -98,7 +119,8 @@ double FormulaSeconds(const CollectiveTime& measured, const Hardware& hardware) 
               : MessageFormula(measured.bytes, measured.nodes > 1, hardware);
 }
 
-void ExpectBandwidths(pb::Plan& plan, const Hardware& hardware) {
+void ExpectLinkSpeeds(pb::Plan& plan, const Hardware& hardware) {
+  ExpectSeconds(plan, hardware);
   const std::map<pb::Axis, LinkTest> tests = LinkTestsOf(plan);
   for (pb::GroupFamily& family : *plan.mutable_placement()->mutable_families()) {
     const auto found = tests.find(family.axis());

@@ -27,8 +27,9 @@ double HostCopySeconds(double bytes, const Hardware& hardware);
 // From the links' rates and the efficiencies alone, whatever was measured.
 double FormulaSeconds(const CollectiveTime& measured, const Hardware& hardware);
 
-// Tells each family what the test at a run's start should measure.
-void ExpectBandwidths(pb::Plan& plan, const Hardware& hardware);
+// Tells each family what the test at a run's start should measure, and each op how long a rehearsal should
+// hold its link.
+void ExpectLinkSpeeds(pb::Plan& plan, const Hardware& hardware);
 
 // The links of one plan, which must outlive it.
 class Network {

@@ -34,42 +34,43 @@ double RunSeconds(const pb::Plan& plan, const Hardware& hardware, const StepTime
   return seconds;
 }
 
+// The timer must outlive it.
+RankWork WorkOf(const pb::Program& program, int rank, BlockTimer& timer, int micro_batches) {
+  RankWork work = {.calls = CallsFor(program.training(), micro_batches)};
+  for (int block = 0; block < program.blocks_size(); ++block) {
+    if (!IsTransfer(program.blocks(block))) continue;
+    const pb::Transfer& transfer = program.blocks(block).ops(0).transfer();
+    work.messages[block] = {.peer = static_cast<int>(transfer.peer()),
+                            .sends = transfer.sent() != kNoTensor,
+                            .seconds = timer.network().TransferSeconds(rank, transfer)};
+  }
+  work.time_block = [&](int block, Variant variant) {
+    return timer.Time(program, program.blocks(block), variant);
+  };
+  return work;
+}
+
 }  // namespace
 
 StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_batches) {
   RequireProgramPerStage(plan);
   BlockTimer timer(plan, hardware);
-  std::vector<RankWork> ranks;
-  for (int rank = 0; rank < plan.programs_size(); ++rank) {
-    const pb::Program& program = plan.programs(rank);
-    RankWork& work = ranks.emplace_back(RankWork{.calls = CallsFor(program.training(), micro_batches)});
-    for (int block = 0; block < program.blocks_size(); ++block) {
-      if (!IsTransfer(program.blocks(block))) continue;
-      const pb::Transfer& transfer = program.blocks(block).ops(0).transfer();
-      work.messages[block] = {.peer = static_cast<int>(transfer.peer()),
-                              .sends = transfer.sent() != kNoTensor,
-                              .seconds = timer.network().TransferSeconds(rank, transfer)};
-    }
-    work.time_block = [&](int block, Variant variant) {
-      return timer.Time(program, program.blocks(block), variant);
-    };
-  }
+  std::vector<RankWork> ranks(plan.programs_size());
+  for (int rank = 0; rank < plan.programs_size(); ++rank)
+    ranks[rank] = WorkOf(plan.programs(rank), rank, timer, micro_batches);
   return PlayStep(ranks, micro_batches, hardware.efficiencies);
 }
 
-double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_rank, int micro_batches) {
-  hardware.rehearses = true;
+double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_rank, int micro_batches,
+                        bool links) {
+  hardware.rehearses = !links;
   BlockTimer timer(plan, hardware);
-  const pb::Program& program = plan.programs(pipeline_rank);
-  std::map<std::pair<int, Variant>, int> counts;
-  for (const Call& call : CallsFor(program.training(), micro_batches))
-    ++counts[{call.block, call.VariantAmong(micro_batches)}];
-  double seconds = 0;
-  for (const auto& [called, count] : counts) {
-    const pb::Block& block = program.blocks(called.first);
-    if (!IsTransfer(block)) seconds += count * timer.Time(program, block, called.second).seconds;
+  RankWork work = WorkOf(plan.programs(pipeline_rank), pipeline_rank, timer, micro_batches);
+  for (auto& [block, message] : work.messages) {
+    message.peer = Message::kAlwaysReady;
+    if (!links) message.seconds = 0;
   }
-  return seconds;
+  return PlayStep({work}, micro_batches, hardware.efficiencies).seconds;
 }
 
 Prediction Predict(const pb::Plan& plan) { return Predict(plan, HardwareOf(plan)); }

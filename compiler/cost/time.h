@@ -8,8 +8,9 @@ namespace mplan {
 // The result points into the plan.
 StepTime SimulateStep(const pb::Plan& plan, const Hardware& hardware, int micro_batches);
 
-// What `mrun --rehearse` would take for a step on a rank of that pipeline stage.
-double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_rank, int micro_batches);
+// What `mrun --rehearse` would take for a step on a rank of that pipeline stage, with `--links` or without.
+double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_rank, int micro_batches,
+                        bool links);
 
 // A step at the full batch, and what follows from it.
 struct Prediction {

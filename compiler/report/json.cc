@@ -128,8 +128,10 @@ Json Report(const pb::Plan& plan, const Prediction& prediction) {
     pipeline.push_back(Order(plan, program));
     layers.push_back(Layers(program));
     stages.push_back(Stage(program, prediction.step.ranks[rank]));
-    stages.back()["rehearsal_seconds"] =
-        RehearsalSeconds(plan, prediction.hardware, rank, prediction.step.micro_batches);
+    for (const bool links : {false, true}) {
+      stages.back()[links ? "rehearsal_with_links_seconds" : "rehearsal_seconds"] =
+          RehearsalSeconds(plan, prediction.hardware, rank, prediction.step.micro_batches, links);
+    }
   }
   return {{"parameters", CountParameters(plan)},
           {"active_parameters", plan.training().active_parameters()},

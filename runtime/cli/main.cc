@@ -91,6 +91,8 @@ int Main(int argc, char** argv) {
       ->type_name("RANK")
       ->check(AtLeast(0))
       ->excludes(local, share_gpu);
+  app.add_flag("--links", options.links, "In a rehearsal, give each transfer its time and its SMs")
+      ->needs("--rehearse");
   CLI::Option* profile =
       app.add_flag("--profile", options.profile, "Run a few steps, and time each op of the last");
   app.add_option("--trace", options.trace,

@@ -24,6 +24,7 @@ struct RunOptions {
   std::optional<int> node_rank;
   std::string master;  // HOST or HOST:PORT
   std::optional<int> rehearse;
+  bool links = false;
   bool profile = false;
   std::filesystem::path trace = "trace.json";
   std::optional<std::filesystem::path> calibrate;  // The cluster profile to write, instead of training.

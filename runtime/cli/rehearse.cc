@@ -50,7 +50,7 @@ class Stopwatch final : public Reporter {
   std::vector<StepRecord> steps_;
 };
 
-void Conclude(const Rank& rank, const Stopwatch& watch) {
+void Conclude(const Rank& rank, const Stopwatch& watch, bool links) {
   const auto arena = static_cast<int64_t>(rank.program().arena_bytes());
   const auto reserve = static_cast<int64_t>(rank.plan().reserve_bytes());
   const std::optional<int64_t> used = watch.PeakBytes();
@@ -63,7 +63,8 @@ void Conclude(const Rank& rank, const Stopwatch& watch) {
   fmt::print("step     {:.4g} s for {} micro-batch{}\n", watch.last().step_seconds, FormatCount(count),
              count == 1 ? "" : "es");
   if (WorldSize(rank.plan()) > 1)
-    fmt::print("not measured: NCCL's part of the reserve, communication, and waits for other ranks\n");
+    fmt::print("not measured: NCCL's part of the reserve, {}, and waits for other ranks\n",
+               links ? "the links' speed, which is the profile's" : "communication");
   std::fflush(stdout);
   if (used && *used > arena + reserve) {
     throw Error("the memory in use exceeds the plan by {}; that counts any other process on this GPU",
@@ -90,7 +91,7 @@ void Rehearse(const RunOptions& options) {
              chosen.device->Name(), rank.index(), rank.program().name(), DescribeLayout(plan));
   std::fflush(stdout);
 
-  const std::unique_ptr<Collectives> peers = MakeFakeCollectives(rank, *chosen.device);
+  const std::unique_ptr<Collectives> peers = MakeFakeCollectives(rank, *chosen.device, options.links);
   CaptureRun capture(rank, options);
   capture.Start(*chosen.device, peers.get(), /*control_store=*/nullptr);
   std::optional<Profiler> profiler;
@@ -116,7 +117,7 @@ void Rehearse(const RunOptions& options) {
     WriteTrace(rank, step, options.trace);
     fmt::print("\n");
   }
-  Conclude(rank, watch);
+  Conclude(rank, watch, options.links);
 }
 
 }  // namespace mplan

@@ -1,7 +1,7 @@
 include("${PROJECT_SOURCE_DIR}/cmake/Gloo.cmake")
 
 mplan_library(mrun_comm
-  SOURCES fake_collectives.cc nccl_log.cc variables.cc
+  SOURCES fake_collectives.cc fake_links.cc nccl_log.cc variables.cc
   PUBLIC mrun_device
   PRIVATE Threads::Threads Torch::cpu ${CMAKE_DL_LIBS})
 if(TARGET Gloo::gloo)

@@ -16,6 +16,7 @@ struct P2pOp {
   View tensor;
   int peer = 0;  // Its coordinate.
   bool sends = false;
+  float seconds = 0;  // Its share of the time that the plan expects of its direction.
 };
 
 // One rank's communicators. They are all connected before anything is bound, and must outlive
@@ -38,7 +39,8 @@ class Collectives {
 // For ranks on CPUs. The others reach this one at the numeric `address`.
 std::unique_ptr<Collectives> ConnectGloo(const Rank& rank, Store& store, const std::string& address);
 
-// Stands in for all other ranks, with values that keep this one's tensors finite.
-std::unique_ptr<Collectives> MakeFakeCollectives(const Rank& rank, Device& device);
+// Stands in for all other ranks, with values that keep this one's tensors finite. With `links`, each also
+// takes the time that the plan expects, and holds the SMs or the copy engine that NCCL would.
+std::unique_ptr<Collectives> MakeFakeCollectives(const Rank& rank, Device& device, bool links = false);
 
 }  // namespace mplan

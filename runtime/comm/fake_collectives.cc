@@ -2,13 +2,17 @@
 // values as varied as real ones: a GPU runs faster on zeros or NaNs, which would flatter the time.
 
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <map>
+#include <optional>
+#include <set>
 
 #include "runtime/comm/collectives.h"
 #include "runtime/comm/elements.h"
-#include "runtime/comm/gpu_copy.h"
+#include "runtime/comm/fake_links.h"
 #include "runtime/kernels/random.h"
+#include "schema/nccl_memory.h"
+#include "schema/state.h"
 
 namespace mplan {
 namespace {
@@ -18,35 +22,7 @@ constexpr int64_t kNoiseElements = 64 * 2039;
 constexpr float kNoiseDeviation = 0.02F;
 constexpr uint64_t kNoiseKey = 0x5EED;
 
-struct Transfer {
-  std::byte* to = nullptr;
-  const std::byte* from = nullptr;
-  int64_t bytes = 0;
-};
-
-using Transfers = std::vector<Transfer>;
-
-// Repeats `pattern` over `out`, doubling what is filled with each copy.
-void Tile(View pattern, View out, Transfers& transfers) {
-  int64_t filled = std::min(pattern.bytes(), out.bytes());
-  transfers.push_back({.to = out.data, .from = pattern.data, .bytes = filled});
-  for (; filled < out.bytes(); filled *= 2)
-    transfers.push_back(
-        {.to = out.data + filled, .from = out.data, .bytes = std::min(filled, out.bytes() - filled)});
-}
-
-Kernel KernelOf(Transfers transfers) {
-  std::erase_if(transfers, [](const Transfer& transfer) { return transfer.to == transfer.from; });
-  return {.launch = [transfers = std::move(transfers)](Stream stream) {
-    for (const auto& [to, from, bytes] : transfers) {
-      if (stream != nullptr) {
-        CopyOnGpu(to, from, bytes, stream);
-      } else {
-        std::memmove(to, from, bytes);
-      }
-    }
-  }};
-}
+Fill Tiled(View pattern, View out) { return {out.data, out.bytes(), pattern.data, pattern.bytes()}; }
 
 // All its pairs of a token and an expert, or as many as the experts' capacity lets through.
 int64_t RowsOfASender(const Rank& rank) {
@@ -65,41 +41,34 @@ int64_t RowsOfASender(const Rank& rank) {
 
 class FakeCollectives final : public Collectives {
  public:
-  FakeCollectives(const Rank& rank, Device& device)
-      : rank_(rank), device_(device), received_(Pattern(rank.plan().training().dtype(), Values::kNoise)) {}
-
-  Kernel Bind(const pb::Collective& op, View x, View out) override {
-    const int64_t self = rank_.Coordinate(op.axis());
-    const bool reduces =
-        op.kind() == pb::Collective::ALL_REDUCE || op.kind() == pb::Collective::REDUCE_SCATTER;
-    Transfers transfers;
-    if (reduces && op.axis() == pb::WORLD && !op.takes_maximum()) {
-      // The loss and the squared gradient norm. While they are finite, the update runs.
-      Tile(Pattern(out.dtype, Values::kOnes), out, transfers);
-    } else if (reduces && op.axis() == pb::TENSOR && out.dtype != pb::I32) {
-      // This rank's term alone has a row of zeros for each token in another's share of the
-      // vocabulary, and each norm would multiply that row's gradient by hundreds.
-      Tile(Pattern(out.dtype, Values::kNoise), out, transfers);
-    } else if (op.kind() == pb::Collective::REDUCE_SCATTER) {
-      transfers.push_back({.to = out.data, .from = x.data + self * out.bytes(), .bytes = out.bytes()});
-    } else if (op.kind() != pb::Collective::ALL_GATHER) {
-      transfers.push_back({.to = out.data, .from = x.data, .bytes = out.bytes()});
-    } else if (op.axis() == pb::EXPERT_GROUP) {
-      Tile(EvenOffsets(), out, transfers);
-      transfers.push_back({.to = out.data + self * x.bytes(), .from = x.data, .bytes = x.bytes()});
-    } else if (!GathersWeights(op.axis())) {
-      for (int64_t at = 0; at < out.bytes(); at += x.bytes())
-        transfers.push_back({.to = out.data + at, .from = x.data, .bytes = x.bytes()});
-    }
-    return KernelOf(std::move(transfers));
+  FakeCollectives(const Rank& rank, Device& device, bool links)
+      : rank_(rank), device_(device), received_(Pattern(rank.plan().training().dtype(), Values::kNoise)) {
+    if (!links) return;
+    links_.emplace(device);
+    for (const pb::GroupFamily& family : rank.plan().placement().families())
+      setups_[family.axis()] = SetupOf(rank.plan(), family.axis());
   }
 
-  void Exchange(pb::Axis /*axis*/, std::span<const P2pOp> messages, Stream stream) override {
-    Transfers transfers;
+  Kernel Bind(const pb::Collective& op, View x, View out) override {
+    Fills fills = FillsOf(op, x, out);
+    std::erase_if(fills, [](const Fill& fill) { return fill.to == fill.from && fill.bytes == fill.period; });
+    if (!links_) return FillKernel(fills);
+    if (op.by_copy_engines()) return links_->OnCopyEngine(fills, op.seconds());
+    return links_->OnSms(fills, op.seconds(), CollectiveSms(setups_[op.axis()]));
+  }
+
+  void Exchange(pb::Axis axis, std::span<const P2pOp> messages, Stream stream) override {
+    Fills fills;
+    std::array<double, 2> seconds{};  // By whether they are sent, as is the next.
+    std::array<std::set<int>, 2> peers;
     for (const P2pOp& message : messages) {
-      if (!message.sends) Tile(received_, message.tensor, transfers);
+      if (!message.sends) fills.push_back(Tiled(received_, message.tensor));
+      seconds.at(message.sends ? 1 : 0) += message.seconds;
+      peers.at(message.sends ? 1 : 0).insert(message.peer);
     }
-    KernelOf(std::move(transfers)).launch(stream);
+    if (!links_) return FillKernel(fills).launch(stream);
+    const auto most_peers = static_cast<int>(std::max({peers[0].size(), peers[1].size(), size_t{1}}));
+    links_->OnSms(fills, std::ranges::max(seconds), MessageSms(setups_[axis], most_peers)).launch(stream);
   }
 
   void Poll() override {}  // There is no connection to fail.
@@ -107,11 +76,32 @@ class FakeCollectives final : public Collectives {
  private:
   enum class Values : uint8_t { kNoise, kOnes };
 
+  Fills FillsOf(const pb::Collective& op, View x, View out) {
+    const int64_t self = rank_.Coordinate(op.axis());
+    const bool reduces =
+        op.kind() == pb::Collective::ALL_REDUCE || op.kind() == pb::Collective::REDUCE_SCATTER;
+    // The loss and the squared gradient norm. While they are finite, the update runs.
+    if (reduces && op.axis() == pb::WORLD && !op.takes_maximum())
+      return {Tiled(Pattern(out.dtype, Values::kOnes), out)};
+    // This rank's term alone has a row of zeros for each token in another's share of the vocabulary, and each
+    // norm would multiply that row's gradient by hundreds.
+    if (reduces && op.axis() == pb::TENSOR && out.dtype != pb::I32)
+      return {Tiled(Pattern(out.dtype, Values::kNoise), out)};
+    if (op.kind() == pb::Collective::REDUCE_SCATTER)
+      return {{out.data, out.bytes(), x.data + self * out.bytes(), out.bytes()}};
+    if (op.kind() != pb::Collective::ALL_GATHER) return {Tiled(x, out)};
+    if (op.axis() == pb::EXPERT_GROUP)
+      return {Tiled(EvenOffsets(), out), {out.data + self * x.bytes(), x.bytes(), x.data, x.bytes()}};
+    if (!KeepsWholeWeights(op.axis())) return {Tiled(x, out)};
+    return {};
+  }
+
   // The others' parts then keep their initial values, which suit them better than a copy of this
   // rank's: that might put a norm's gains where a matrix lies.
-  bool GathersWeights(pb::Axis axis) const {
-    return std::ranges::any_of(rank_.program().buckets(),
-                               [axis](const pb::Bucket& bucket) { return bucket.shard_axis() == axis; });
+  bool KeepsWholeWeights(pb::Axis axis) const {
+    return std::ranges::any_of(rank_.program().buckets(), [&](const pb::Bucket& bucket) {
+      return bucket.shard_axis() == axis && !IsFullySharded(rank_.program(), bucket);
+    });
   }
 
   // Those of a sender that gives every expert the same number of rows.
@@ -150,12 +140,14 @@ class FakeCollectives final : public Collectives {
   std::map<std::pair<pb::DType, Values>, View> patterns_;
   View received_;
   View even_offsets_;
+  std::optional<FakeLinks> links_;
+  std::map<pb::Axis, CommunicatorSetup> setups_;
 };
 
 }  // namespace
 
-std::unique_ptr<Collectives> MakeFakeCollectives(const Rank& rank, Device& device) {
-  return std::make_unique<FakeCollectives>(rank, device);
+std::unique_ptr<Collectives> MakeFakeCollectives(const Rank& rank, Device& device, bool links) {
+  return std::make_unique<FakeCollectives>(rank, device, links);
 }
 
 }  // namespace mplan

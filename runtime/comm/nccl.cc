@@ -133,7 +133,7 @@ class Communicator {
     Check(ncclGroupStart(), "send and receive", axis_);
     // The group must end even after a failure, and its end need not report a bad argument.
     ncclResult_t status = ncclSuccess;
-    for (const auto& [tensor, peer, sends] : messages) {
+    for (const auto& [tensor, peer, sends, seconds] : messages) {
       status = sends ? ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream)
                      : ncclRecv(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream);
       if (status != ncclSuccess) break;

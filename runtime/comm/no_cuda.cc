@@ -16,4 +16,8 @@ void CopyOnGpu(void* /*to*/, const void* /*from*/, int64_t /*bytes*/, Stream /*s
   throw Error("this mrun was built without CUDA");
 }
 
+void FillAndHoldSms(const Fill& /*fill*/, double /*seconds*/, int /*sms*/, Stream /*stream*/) {
+  throw Error("this mrun was built without CUDA");
+}
+
 }  // namespace mplan

@@ -31,19 +31,19 @@ Kernel ExpertDispatcher::Bind(const pb::ExpertAllToAll& op, const Binding& bindi
   const View all_offsets = binding[op.all_offsets()];
   const View sorted = binding[op.combine() ? op.out() : op.x()];
   const View arrived = binding[op.combine() ? op.x() : op.out()];
-  const auto launch = [=, this, combine = op.combine()](Stream) {
+  const auto launch = [=, this, combine = op.combine(), seconds = op.seconds()](Stream) {
     if (!counts_are_read) {
       device_.Copy(host_offsets_, all_offsets.data, all_offsets.bytes());
       offsets_read_->Record();
       // No pause, since the device is idle from now until the all-to-all is enqueued.
       Await(*offsets_read_, &collectives_, std::chrono::microseconds(0));
     }
-    Run(sorted, arrived, combine);
+    Run(sorted, arrived, combine, seconds);
   };
   return {.launch = launch, .capturable = false};
 }
 
-void ExpertDispatcher::Run(View sorted, View arrived, bool combine) {
+void ExpertDispatcher::Run(View sorted, View arrived, bool combine, float seconds) {
   const int self = rank_.Coordinate(pb::EXPERT_GROUP);
   const int parts = rank_.GroupSize(pb::EXPERT_TENSOR);
   const int64_t own_experts = experts_ / rank_.GroupSize(pb::EXPERT);
@@ -69,6 +69,7 @@ void ExpertDispatcher::Run(View sorted, View arrived, bool combine) {
     if (outgoing.rows > 0) messages.push_back({.tensor = outgoing, .peer = peer, .sends = true});
     if (incoming.rows > 0) messages.push_back({.tensor = incoming, .peer = peer, .sends = false});
   }
+  if (!messages.empty()) messages.front().seconds = seconds;
   collectives_.Exchange(pb::EXPERT_GROUP, messages, device_.MainStream());
 }
 

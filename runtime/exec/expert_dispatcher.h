@@ -16,7 +16,7 @@ class ExpertDispatcher {
   Kernel Bind(const pb::ExpertAllToAll& op, const Binding& binding, bool counts_are_read);
 
  private:
-  void Run(View sorted, View arrived, bool combine);
+  void Run(View sorted, View arrived, bool combine, float seconds);
 
   const Rank& rank_;
   Device& device_;

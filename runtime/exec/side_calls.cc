@@ -42,7 +42,8 @@ Kernel Executor::BindTransfers(std::span<const Call> group) {
     const bool sends = op.sent() != kNoTensor;
     messages.push_back({.tensor = BindingFor(call.slot)[sends ? op.sent() : op.received()],
                         .peer = static_cast<int>(op.peer()),
-                        .sends = sends});
+                        .sends = sends,
+                        .seconds = op.seconds()});
   }
   Kernel exchange{
       .launch = [this, messages](Stream stream) { collectives_->Exchange(pb::PIPELINE, messages, stream); }};

@@ -1,0 +1,82 @@
+#include "runtime/comm/fake_links.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+#include "support/units.h"
+
+namespace mplan {
+namespace {
+
+constexpr int64_t kPaceBytes = 32 * kMiB;
+// A damaged plan must not hold the GPU for good.
+constexpr double kLongestSeconds = 60;
+
+double Bounded(double seconds) { return seconds > 0 ? std::min(seconds, kLongestSeconds) : 0; }
+
+void Copy(std::byte* to, const std::byte* from, int64_t bytes, Stream stream) {
+  if (to == from) return;
+  if (stream != nullptr) return CopyOnGpu(to, from, bytes, stream);
+  std::memmove(to, from, bytes);
+}
+
+}  // namespace
+
+// Each copy doubles what is filled.
+Kernel FillKernel(const Fills& fills) {
+  return {.launch = [fills](Stream stream) {
+    for (const auto& [to, bytes, from, period] : fills) {
+      int64_t filled = std::min(period, bytes);
+      Copy(to, from, filled, stream);
+      for (; filled < bytes; filled *= 2) Copy(to + filled, to, std::min(filled, bytes - filled), stream);
+    }
+  }};
+}
+
+Kernel FakeLinks::OnSms(const Fills& fills, double seconds, int sms) const {
+  seconds = Bounded(seconds);
+  if (device_.MainStream() == nullptr) {
+    return {.launch = [fill = FillKernel(fills), seconds](Stream stream) {
+      fill.launch(stream);
+      std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    }};
+  }
+  return {.launch = [fills = fills.empty() ? Fills(1) : fills, seconds, sms](Stream stream) {
+    for (const Fill& fill : fills)
+      FillAndHoldSms(fill, seconds / static_cast<double>(fills.size()), sms, stream);
+  }};
+}
+
+// In a graph, as a run has it.
+double FakeLinks::SecondsOf(const Kernel& kernel) const {
+  constexpr int kRepeats = 8;
+  const auto repeat =
+      device_.Sequence(std::vector(kRepeats, StreamedKernel{.kernel = kernel}), /*as_graph=*/true);
+  const std::unique_ptr<Fence> start = device_.MakeFence();
+  const std::unique_ptr<Fence> end = device_.MakeFence();
+  repeat();
+  start->Record();
+  repeat();
+  end->Record();
+  device_.Synchronize();
+  return end->SecondsSince(*start) / kRepeats;
+}
+
+Kernel FakeLinks::OnCopyEngine(const Fills& fills, double seconds) {
+  if (device_.MainStream() == nullptr) return OnSms(fills, seconds, 0);
+  if (pace_.to == nullptr) {
+    pace_ = {device_.AllocateHost(kPaceBytes), kPaceBytes, device_.Allocate(kPaceBytes), kPaceBytes};
+    pace_seconds_ = SecondsOf(FillKernel({pace_}));
+  }
+  const auto [timed, is_new] = fill_seconds_.try_emplace(fills.empty() ? 0 : fills.front().bytes);
+  if (is_new && !fills.empty()) timed->second = SecondsOf(FillKernel(fills));
+  Fills paced = fills;
+  for (auto left = static_cast<int64_t>(Bounded(seconds - timed->second) / pace_seconds_ * kPaceBytes);
+       left > 0; left -= kPaceBytes)
+    paced.emplace_back(pace_).bytes = std::min(left, kPaceBytes);
+  return FillKernel(paced);
+}
+
+}  // namespace mplan
