@@ -2,6 +2,9 @@
 // operands, and two groups of four warps each sum 64 of the tile's rows. The tensor cores leave those warps
 // idle, so between two steps of a tile they finish a slice of the tile before it.
 //
+// Clusters draw their tiles from a counter. One that starts late, because a collective holds its SMs, then
+// leaves the work to the others.
+//
 // A Gemm has:
 //   Element, and kMajorB: whether b's rows run along the sum (K), as a's do, or across it (MN);
 //   kTileCols, and ColumnOfBox(col, box): which columns of b make the tile that starts at `col`;
@@ -45,14 +48,22 @@ inline constexpr int kStagingBytes = 4096;
 // For each run of eight columns, a thread has two of row lane / 4, then the two that lie eight rows lower.
 using Sums = float[kWarpRows * kBoxesOfB * kBox / kWarp];
 
+// The fetching warp is at most a tile for each stage ahead of those that sum.
+inline constexpr int kDraws = 2 * kStages;
+
 struct Shared {
   std::byte boxes[kStages][kBoxesOfA + kBoxesOfB][kBoxBytes];
   std::byte staging[kSummingWarps][kStagingBytes];
   cutlass::arch::ClusterTransactionBarrier filled[kStages];
   cutlass::arch::ClusterBarrier emptied[kStages];
+  cutlass::arch::ClusterTransactionBarrier drawn[kDraws];
+  uint32_t tiles[kDraws];
 };
 
-// A cluster's tiles are numbered down the columns of one band after another, back and forth, so that those
+// These kernels run one at a time, on the main stream.
+static __device__ unsigned next_tile = 0;
+
+// Tiles are numbered down the columns of one band after another, back and forth, so that those
 // in work at one time share their operands in the cache.
 struct Tiling {
   static constexpr int kBand = 8;
@@ -61,12 +72,26 @@ struct Tiling {
   int across;
   int steps;
 
-  // Calls body(row, col) with the corner of each of this block's tiles.
+  // Each cluster draws once in vain, and the last of those draws leaves the counter at 0 again.
+  __device__ void Draw(Shared& shared, unsigned draw) const {
+    const uint32_t tile = atomicInc(&next_tile, down * across + gridDim.x / kClusterBlocks - 1);
+    for (int block = 0; block < kClusterBlocks; ++block) {
+      shared.drawn[draw].arrive_and_expect_tx(sizeof tile, block, true);
+      cute::store_shared_remote(tile, cute::cast_smem_ptr_to_uint(&shared.tiles[draw]),
+                                cute::cast_smem_ptr_to_uint(&shared.drawn[draw]), block);
+    }
+  }
+
+  // Calls body(row, col) with the corner of each of this block's tiles. One thread of the cluster `draws`.
   template <int kTileCols>
-  __device__ void ForEachTile(const auto& body) const {
+  __device__ void ForEachTile(Shared& shared, bool draws, const auto& body) const {
     const int own_row = blockIdx.x % kClusterBlocks * kBoxesOfA * kBox;
 #pragma unroll 1
-    for (int tile = blockIdx.x / kClusterBlocks; tile < down * across; tile += gridDim.x / kClusterBlocks) {
+    for (unsigned count = 0;; ++count) {
+      if (draws) Draw(shared, count % kDraws);
+      shared.drawn[count % kDraws].wait(count / kDraws % 2);
+      const auto tile = static_cast<int>(*static_cast<volatile uint32_t*>(&shared.tiles[count % kDraws]));
+      if (tile >= down * across) return;
       const int band = tile / (kBand * across);
       const int top = band * kBand;
       const int height = min(kBand, down - top);
@@ -99,27 +124,28 @@ __device__ void Fetch(const Params<Gemm>& params, Shared& shared) {
   constexpr int kOwnBoxes = kBoxesOfB / kClusterBlocks;
   const int first_box = blockIdx.x % kClusterBlocks * kOwnBoxes;
   Cursor cursor;
-  params.tiling.template ForEachTile<Gemm::kTileCols>([&](int row, int col) {
+  params.tiling.template ForEachTile<Gemm::kTileCols>(
+      shared, /*draws=*/first_box == 0, [&](int row, int col) {
 #pragma unroll 1
-    for (int depth = 0; depth < params.tiling.steps * kBox; depth += kBox, ++cursor.count) {
-      auto& boxes = shared.boxes[cursor.stage()];
-      auto& filled = shared.filled[cursor.stage()];
-      auto* const barrier = reinterpret_cast<uint64_t*>(&filled);
-      shared.emptied[cursor.stage()].wait(cursor.phase() ^ 1);
-      filled.arrive_and_expect_tx(sizeof boxes);
+        for (int depth = 0; depth < params.tiling.steps * kBox; depth += kBox, ++cursor.count) {
+          auto& boxes = shared.boxes[cursor.stage()];
+          auto& filled = shared.filled[cursor.stage()];
+          auto* const barrier = reinterpret_cast<uint64_t*>(&filled);
+          shared.emptied[cursor.stage()].wait(cursor.phase() ^ 1);
+          filled.arrive_and_expect_tx(sizeof boxes);
 #pragma unroll
-      for (int box = 0; box < kBoxesOfA; ++box)
-        cute::SM90_TMA_LOAD_2D::copy(&params.a, barrier, kHint, boxes[box], depth, row + box * kBox);
+          for (int box = 0; box < kBoxesOfA; ++box)
+            cute::SM90_TMA_LOAD_2D::copy(&params.a, barrier, kHint, boxes[box], depth, row + box * kBox);
 #pragma unroll
-      for (int own = 0; own < kOwnBoxes; ++own) {
-        const int start = params.gemm.ColumnOfBox(col, first_box + own);
-        constexpr bool kAlong = Gemm::kMajorB == Major::K;
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&params.b, barrier, (1 << kClusterBlocks) - 1, kHint,
-                                               boxes[kBoxesOfA + first_box + own], kAlong ? depth : start,
-                                               kAlong ? start : depth);
-      }
-    }
-  });
+          for (int own = 0; own < kOwnBoxes; ++own) {
+            const int start = params.gemm.ColumnOfBox(col, first_box + own);
+            constexpr bool kAlong = Gemm::kMajorB == Major::K;
+            cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&params.b, barrier, (1 << kClusterBlocks) - 1, kHint,
+                                                   boxes[kBoxesOfA + first_box + own], kAlong ? depth : start,
+                                                   kAlong ? start : depth);
+          }
+        }
+      });
 }
 
 inline constexpr int kInstructionDepth = 16;
@@ -169,7 +195,7 @@ __device__ void Multiply(const Params<Gemm>& params, Shared& shared, int warp) {
 #pragma unroll 1
     while (slice < kSlices) finisher.Finish(slice++);
   };
-  params.tiling.template ForEachTile<Gemm::kTileCols>([&](int row, int col) {
+  params.tiling.template ForEachTile<Gemm::kTileCols>(shared, /*draws=*/false, [&](int row, int col) {
 #pragma unroll 1
     for (int step = 0; step < params.tiling.steps; ++step, ++cursor.count) {
       const auto& boxes = shared.boxes[cursor.stage()];
@@ -201,6 +227,9 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   if (threadIdx.x < kStages) {
     shared.filled[threadIdx.x].init(1);
     shared.emptied[threadIdx.x].init(kClusterBlocks * kSummingWarps);
+  }
+  if (threadIdx.x < kDraws) {
+    shared.drawn[threadIdx.x].init(1);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
