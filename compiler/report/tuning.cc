@@ -31,6 +31,8 @@ std::string DescribeLayout(const Trial& trial) {
   }
   parts.push_back(fmt::format("data {}", parallel.data));
   if (parallel.fsdp) parts.emplace_back("FSDP");
+  if (trial.spec.optimizer.offload) parts.emplace_back("optimizer offloaded");
+  if (trial.spec.train.offload_activations) parts.emplace_back("activations offloaded");
   if (parallel.expert > 1) parts.push_back(fmt::format("expert {}", parallel.expert));
   if (parallel.expert_tensor > 1) parts.push_back(fmt::format("expert tensor {}", parallel.expert_tensor));
   parts.push_back(fmt::format("micro-batch {}", trial.spec.train.micro_batch));

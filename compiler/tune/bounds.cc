@@ -152,7 +152,9 @@ std::vector<PartCost> FamilyBounds::Stages(const Layout& layout, int64_t whole_l
     PartCost& stage = stages.emplace_back();
     for (int64_t depth = 0; depth < count; ++depth) {
       const Parts& parts = depth < whole_layers ? whole : usual;
-      stage = stage.Plus(parts.kinds[kinds_[layer++]]);
+      PartCost part = parts.kinds[kinds_[layer++]];
+      if (layout.offload_activations && depth + 1 < count) part.activation_bytes = 0;
+      stage = stage.Plus(part);
     }
   }
   // In a pipeline, only the head's GEMMs are known to be in the last stage.
@@ -166,11 +168,23 @@ std::vector<PartCost> FamilyBounds::Stages(const Layout& layout, int64_t whole_l
   return stages;
 }
 
+double FamilyBounds::OptimizerBytes(const Layout& layout, const PartCost& stage) const {
+  return stage.optimizer_bytes *
+         static_cast<double>(config_.spec.parallel.distributed_optimizer ? layout.pipeline : 1);
+}
+
+// The update follows all else, and the state of the mean rank has to come in for it.
+double FamilyBounds::OffloadSeconds(const Layout& layout, const std::vector<PartCost>& stages) const {
+  if (!layout.offload_optimizer) return 0;
+  double bytes = 0;
+  for (const PartCost& stage : stages) bytes += OptimizerBytes(layout, stage);
+  return HostCopySeconds(bytes / static_cast<double>(layout.pipeline), hardware_);
+}
+
 double FamilyBounds::StateBytes(const Layout& layout, const PartCost& stage) const {
   const Spec& spec = config_.spec;
-  const auto optimizer_growth =
-      static_cast<double>(spec.parallel.distributed_optimizer ? layout.pipeline : 1);
-  double bytes = stage.weight_and_gradient_bytes + stage.optimizer_bytes * optimizer_growth;
+  double bytes =
+      stage.weight_and_gradient_bytes + (layout.offload_optimizer ? 0 : OptimizerBytes(layout, stage));
   if (!layout.fsdp) return bytes;
   bytes -= stage.cast_bytes;
   for (const WeightKind kind : {kDenseWeights, kExpertWeights}) {
@@ -263,7 +277,7 @@ Bound FamilyBounds::Of(const Layout& layout, bool closer) {
   for (const PartCost& stage : stages) sketches.push_back(Sketch(layout, stage));
   const double seconds =
       schedule ? std::move(*schedule).Seconds(sketches) : LeastSeconds(layout, sketches, micro_batches);
-  return {.seconds = kTimeMargin * seconds, .may_fit = may_fit};
+  return {.seconds = kTimeMargin * (seconds + OffloadSeconds(layout, stages)), .may_fit = may_fit};
 }
 
 }  // namespace mplan

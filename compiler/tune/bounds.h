@@ -37,6 +37,8 @@ class FamilyBounds {
   PartCost MeasureModel(std::vector<LayerSpec> layers, Recompute recompute);
   const Parts& PartsWith(Recompute recompute);
   std::vector<PartCost> Stages(const Layout& layout, int64_t whole_layers);
+  double OptimizerBytes(const Layout& layout, const PartCost& stage) const;
+  double OffloadSeconds(const Layout& layout, const std::vector<PartCost>& stages) const;
   double StateBytes(const Layout& layout, const PartCost& stage) const;
   bool MayFit(const Layout& layout, const std::vector<PartCost>& stages,
               const std::vector<int64_t>& slots) const;

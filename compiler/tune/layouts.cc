@@ -123,7 +123,9 @@ Layout LayoutOf(const Spec& spec) {
           .virtual_stages = parallel.virtual_stages,
           .schedule = parallel.schedule,
           .fsdp = parallel.fsdp,
-          .recompute = spec.train.recompute};
+          .recompute = spec.train.recompute,
+          .offload_optimizer = spec.optimizer.offload,
+          .offload_activations = spec.train.offload_activations};
 }
 
 ParallelSpec PipelineOf(const Layout& layout) {
@@ -186,6 +188,9 @@ std::vector<std::string> OverridesFor(const Layout& layout, const Spec& spec) {
   if (layout.fsdp || spec.parallel.fsdp) set("parallel.fsdp", layout.fsdp);
   set("train.micro_batch", layout.micro_batch);
   set("train.recompute", kRecomputation.at(static_cast<size_t>(layout.recompute)));
+  if (layout.offload_optimizer || spec.optimizer.offload) set("optimizer.offload", layout.offload_optimizer);
+  if (layout.offload_activations || spec.train.offload_activations)
+    set("train.offload_activations", layout.offload_activations);
   return overrides;
 }
 

@@ -24,6 +24,8 @@ struct Layout {
   PipelineSchedule schedule{};
   bool fsdp = false;
   Recompute recompute{};
+  bool offload_optimizer = false;
+  bool offload_activations = false;
 };
 
 Layout LayoutOf(const Spec& spec);
@@ -40,8 +42,8 @@ Spread ShardGroup(const Layout& layout, const Spec& spec, WeightKind kind);
 // first.
 using LayoutFamily = std::vector<Layout>;
 
-// For the spec's model, cluster and global batch. None of them recomputes. The sizes of `wanted` are among
-// those tried, even where they are unusual.
+// For the spec's model, cluster and global batch. None of them recomputes or offloads. The sizes of `wanted`
+// are among those tried, even where they are unusual.
 std::vector<LayoutFamily> LayoutFamilies(const Spec& spec, const Layout& wanted);
 
 // Each KEY=VALUE that gives `spec` the layout and keeps its model.

@@ -64,12 +64,12 @@ double Distance(const Layout& first, const Layout& second) {
 }
 
 // What a candidate's place in the queue rests on. Each costs more to find than the one before.
-enum class Evidence : uint8_t { kLessRecomputation, kBound, kCloserBound };
+enum class Evidence : uint8_t { kFullerLayout, kBound, kCloserBound };
 
 struct Candidate {
   size_t family = 0;
   Layout layout;
-  Evidence evidence = Evidence::kLessRecomputation;
+  Evidence evidence = Evidence::kFullerLayout;
 };
 
 class Search {
@@ -147,7 +147,7 @@ class Search {
         if (trials[i]->fits) {
           result_.best.push_back(*std::move(trials[i]));
         } else {
-          RecomputeMore(batch[i].second, std::max(batch[i].first, trials[i]->seconds));
+          SaveMemory(batch[i].second, std::max(batch[i].first, trials[i]->seconds));
         }
       }
       std::ranges::stable_sort(result_.best, {}, &Trial::seconds);
@@ -192,17 +192,14 @@ class Search {
     if (bound.may_fit) {
       queue_.emplace(seconds, candidate);
     } else {
-      RecomputeMore(candidate, seconds);
+      SaveMemory(candidate, seconds);
     }
   }
 
-  // Recomputation never saves time, so it is tried only where less of it does not fit.
-  void RecomputeMore(Candidate candidate, double seconds) {
-    Recompute& recompute = candidate.layout.recompute;
-    if (recompute == Recompute::kAuto || PinsRecomputation(options_.pins, spec_)) return;
-    recompute = recompute == Recompute::kNone ? Recompute::kSelective : Recompute::kAuto;
-    candidate.evidence = Evidence::kLessRecomputation;
-    queue_.emplace(seconds, candidate);
+  // Recomputation and offload never save time, so they are tried only where less of them does not fit.
+  void SaveMemory(const Candidate& candidate, double seconds) {
+    for (const Layout& leaner : LeanerLayouts(candidate.layout, options_.pins, spec_))
+      queue_.emplace(seconds, Candidate{.family = candidate.family, .layout = leaner});
   }
 
   std::vector<std::pair<double, Candidate>> NextBatch() {
