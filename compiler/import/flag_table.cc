@@ -144,6 +144,7 @@ constexpr FlagRow kRows[] = {
            "this flag leaves the gradients whole."),
     Copy("num-distributed-optimizer-instances=1", "parallel.optimizer_instances"),
     Copy("ddp-bucket-size=", "parallel.bucket_elements"),
+    Switch("optimizer-cpu-offload", "optimizer.offload", "true"),
     Derive("distributed-timeout-minutes=10", "parallel.timeout_seconds", "Times 60."),
 
     Copy("train-iters=", "train.steps"),
@@ -276,7 +277,7 @@ constexpr FlagRow kRows[] = {
     Harmless("activations-checkpoint-num-layers= checkpoint-in-cpu checkpoint-num-layers= "
              "contigious-checkpointing deepspeed-activation-checkpointing distribute-saved-activations "
              "empty-unused-memory-level= fine-grained-activation-offloading init-model-with-meta-device "
-             "manual-gc manual-gc-interval= moe-layer-recompute offload-modules* optimizer-cpu-offload "
+             "manual-gc manual-gc-interval= moe-layer-recompute offload-modules* "
              "optimizer-offload-fraction= overlap-cpu-optimizer-d2h-h2d partition-activations "
              "recompute-method= recompute-modules* recompute-num-layers= use-cpu-initialization",
              "The plan arranges the memory."),
