@@ -166,11 +166,8 @@ TEST_F(Damaged, Memory) {
 TEST_F(Damaged, HostMemory) {
   BufferNamed(program(), "rope_table").set_space(pb::Buffer::HOST);
   Expect("buffer `rope_table` is empty, misaligned or outside the host arena");
-  pb::Buffer& buffer = BufferNamed(program(), "rope_table");
-  buffer.set_space(pb::Buffer::HOST);
-  buffer.set_lifetime(pb::Buffer::BLOCK);
-  program().set_host_arena_bytes(program().arena_bytes());
-  Expect("buffer `rope_table` is on the host, and does not last the run");
+  program().set_host_slot_bytes(1);
+  Expect("a host arena of 0 bytes is impossible");
 }
 
 TEST(HostArena, CountsOnTheHostAlone) {

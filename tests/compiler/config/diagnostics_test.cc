@@ -164,7 +164,7 @@ std::vector<Case> LayoutCases() {
       {"needs-setting", "2:21", "parallel.schedule = 'interleaved'", "raise `parallel.virtual_stages`"},
       {"needs-setting", "4:12",
        "cluster.nodes = 2\n[parallel]\nschedule = 'zero-bubble'\npipeline = 2\nvirtual_stages = 2",
-       "only the interleaved schedule"},
+       "only the interleaved and ZB-V schedules"},
       {"needs-setting", "4:18",
        "cluster.gpus_per_node = 2\n[parallel]\ntensor_overlap = true\ntensor = 2\nsequence = false",
        "needs sequence parallelism"},

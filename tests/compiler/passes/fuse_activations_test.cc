@@ -27,10 +27,14 @@ TEST(FuseActivations, LeavesTheProductThatAddsABias) {
   EXPECT_EQ(Fused("model.bias=true"), std::pair(false, true));
 }
 
+TEST(FuseActivations, LeavesTheProductThatIsCutForItsTransfer) {
+  EXPECT_EQ(Fused("cluster.gpus_per_node=2 parallel.tensor=2 parallel.tensor_overlap=true"),
+            std::pair(false, true));
+}
+
 TEST(FuseActivations, LeavesWhatTheKernelCannotRun) {
   for (const char* overrides :
-       {"cluster.gpu_fp8=false", "model.activation=gelu", "train.precision=fp8", "model.moe.experts=4",
-        "cluster.gpus_per_node=2 parallel.tensor=2 parallel.tensor_overlap=true"})
+       {"cluster.gpu_fp8=false", "model.activation=gelu", "train.precision=fp8", "model.moe.experts=4"})
     EXPECT_EQ(Fused(overrides), std::pair(false, false)) << overrides;
 }
 

@@ -221,10 +221,15 @@ TEST_F(Faults, ADroppedSend) {
 
 TEST_F(Faults, SendsOutOfOrder) {
   StoredCalls& calls = UnfoldTraining(plan(), first());
-  const int early = CallOf(first(), "stage 0 send output", 0);
   // The first send changes places with the second, after both forward passes.
-  SwapCalls(calls, early, CallOf(first(), "stage 0 forward", 1));
-  SwapCalls(calls, early + 1, CallOf(first(), "stage 0 send output", 1));
+  SwapCalls(calls, CallOf(first(), "stage 0 send output", 0), CallOf(first(), "stage 0 forward", 1));
+  pb::Call& early = calls[CallOf(first(), "stage 0 send output", 0)];
+  pb::Call& late = calls[CallOf(first(), "stage 0 send output", 1)];
+  const pb::Call was = early;
+  early.set_micro_batch(late.micro_batch());
+  early.set_slot(late.slot());
+  late.set_micro_batch(was.micro_batch());
+  late.set_slot(was.slot());
   Expect(
       "a message is not the one that its receiver expects: rank [0-3] is at op `stage 0 send output` .*, "
       "micro-batch 1, while rank [4-7] is at op `stage 1 receive input` .*, micro-batch 0");
@@ -232,10 +237,25 @@ TEST_F(Faults, SendsOutOfOrder) {
 
 TEST_F(Faults, AReceiveAfterItsUse) {
   StoredCalls& calls = UnfoldTraining(plan(), last());
-  SwapCalls(calls, 0, 1);
+  SwapCalls(calls, CallOf(last(), "stage 1 receive input", 0),
+            CallOf(last(), "stage 1 forward and backward", 0));
   Expect(
       "on rank 4, op .* of block `stage 1 forward and backward` reads `layers.0.out`, which was never "
       "written");
+}
+
+TEST_F(Faults, AReceiveThatNothingAwaits) {
+  StoredCalls& calls = UnfoldTraining(plan(), last());
+  calls[CallOf(last(), "stage 1 forward and backward", 1)].clear_after();
+  Expect(
+      "on rank 4, block `stage 1 forward and backward` of micro-batch 1 races with block `stage 1 receive "
+      "input` "
+      "of micro-batch 1 for the bytes of `layers.0.out`: neither awaits the other");
+}
+
+TEST_F(Faults, AnUpdateBeforeItsReductionsEnd) {
+  UnfoldTraining(plan(), last()).rbegin()->clear_after();
+  Expect("on rank 4, block `update` .* races with block `stage 1 reduce gradients`");
 }
 
 TEST_F(Faults, TwoRanksThatEachReceiveFirst) {
@@ -282,8 +302,9 @@ TEST_F(Faults, TransfersOfOneGroupInTheSameBytes) {
   ASSERT_EQ(FaultOf(plan()), "");
   for (pb::Call& call : UnfoldTraining(plan(), last())) call.set_slot(0);
   Expect(
-      "on rank 4, block `stage 1 receive input` races with block `stage 1 send gradient` for the bytes of "
-      "`layers.0.out`");
+      "on rank 4, block `stage 1 receive input` .* races with block `stage 1 send gradient` .* for the bytes "
+      "of "
+      "`layers.0.out`: they start as one group");
 }
 
 TEST_F(Faults, ADroppedReduction) {
@@ -505,6 +526,13 @@ TEST_F(Faults, ASlotReusedTooEarly) {
   for (pb::Call& call : UnfoldTraining(plan(), first())) {
     if (call.micro_batch() == 3) call.set_slot(0);
   }
+  Expect(
+      "on rank 0, block `stage 0 forward` of micro-batch 3 races with block `stage 0 send output` of "
+      "micro-batch 2");
+  // Even once that send has ended.
+  StoredCalls& calls = UnfoldTraining(plan(), first());
+  const int forward = CallOf(first(), "stage 0 forward", 3);
+  calls[forward].add_after(forward - CallOf(first(), "stage 0 send output", 2));
   Expect(
       "on rank 0, op .* of block `stage 0 (backward|send output)` reads `.*`, which was never written for "
       "this micro-batch");

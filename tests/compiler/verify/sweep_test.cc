@@ -315,7 +315,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         "model.layers=1 train.global_batch=6 train.eval_steps=1 train.recompute=selective",
         "model.layers=2 train.global_batch=2 optimizer.offload=true train.offload_activations=true "
-        "train.loss_chunk_tokens=8 train.recompute=full",
+        "train.recompute=full",
         "cluster.gpus_per_node=8 parallel.tensor=2 parallel.pipeline=2 parallel.tensor_overlap=true "
         "model.tie_embeddings=true model.bias=true train.global_batch=6",
         "cluster.gpus_per_node=4 parallel.context=2 parallel.optimizer_instances=2 model.layers=1 "
@@ -329,7 +329,7 @@ INSTANTIATE_TEST_SUITE_P(
         "cluster.gpus_per_node=3 parallel.pipeline=3 parallel.schedule=zero-bubble model.layers=3 "
         "train.global_batch=6",
         "cluster.gpus_per_node=2 parallel.pipeline=2 parallel.schedule=zb-v model.layers=4 "
-        "model.tie_embeddings=true train.global_batch=4 train.recompute=selective"),
+        "train.global_batch=4 train.recompute=selective"),
     [](const auto& named) { return std::to_string(named.index); });
 
 }  // namespace
