@@ -29,11 +29,7 @@ std::set<int> CalledBlocks(const pb::Plan& plan, const pb::Program& program) {
 
 CollectiveShape CollectiveShapeOf(const pb::Program& program, const pb::Collective& op) {
   const pb::Tensor& x = program.tensors(static_cast<int>(op.x()));
-  return {.kind = op.kind(),
-          .dtype = x.dtype(),
-          .inputs = Elements(x),
-          .outputs = Elements(program.tensors(static_cast<int>(op.out()))),
-          .takes_maximum = op.takes_maximum()};
+  return ShapeOf(op, x.dtype(), Elements(x), Elements(program.tensors(static_cast<int>(op.out()))));
 }
 
 std::optional<pb::Collective::Kind> KindToTime(const Traffic& traffic) {
@@ -45,6 +41,14 @@ std::optional<pb::Collective::Kind> KindToTime(const Traffic& traffic) {
 }
 
 }  // namespace
+
+CollectiveShape ShapeOf(const pb::Collective& op, pb::DType dtype, int64_t inputs, int64_t outputs) {
+  return {.kind = op.kind(),
+          .dtype = dtype,
+          .inputs = inputs / ChunksOf(op),
+          .outputs = outputs / ChunksOf(op),
+          .takes_maximum = op.takes_maximum()};
+}
 
 bool Traffic::Has(pb::Collective::Kind kind) const {
   return std::ranges::any_of(collectives,

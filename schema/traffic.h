@@ -22,6 +22,11 @@ struct CollectiveShape {
   auto operator<=>(const CollectiveShape&) const = default;
 };
 
+// Of one of its chunks.
+CollectiveShape ShapeOf(const pb::Collective& op, pb::DType dtype, int64_t inputs, int64_t outputs);
+
+inline int64_t ChunksOf(const pb::Collective& op) { return op.chunks() > 1 ? op.chunks() : 1; }
+
 // The verifier has proved that a group's members agree on it.
 struct Traffic {
   std::set<CollectiveShape> collectives;

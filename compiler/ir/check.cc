@@ -48,14 +48,16 @@ class GraphCheck {
   }
 
   void Read(TensorId id) {
-    if (IsActivation(id) && written_[tensors_.Whole(id)] == 0) Fail("reads what nothing has written:", id);
+    if (IsActivation(id) && !written_.contains(tensors_.Whole(id)))
+      Fail("reads what nothing has written:", id);
   }
 
-  // Several ops may each write another part of a value.
+  // Several ops may each write another part of a value. A rank's own share, which an all-gather in place
+  // completes, does not count.
   void Write(TensorId id) {
     if (!IsActivation(id)) return;
     const TensorId whole = tensors_.Whole(id);
-    written_[whole] += Elements(tensors_.tensor(id));
+    written_[whole] += tensors_.tensor(id).shift_bytes() > 0 ? 0 : Elements(tensors_.tensor(id));
     if (written_[whole] > Elements(tensors_.tensor(whole))) Fail("writes a second time to", id);
   }
 

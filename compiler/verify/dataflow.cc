@@ -6,20 +6,6 @@
 #include "support/error.h"
 
 namespace mplan {
-namespace {
-
-void Write(const Access& access, Contents& contents) {
-  const uint32_t buffer = access.tensor->buffer();
-  if (access.field->use != pb::SCRATCH && access.view.shift == 0) {
-    contents.Write(access.view.reach, buffer, access.columns);
-  } else if (access.field->use == pb::SCRATCH || !contents.Holds(access.view.reach, buffer)) {
-    // Each rank writes another part of a shifted view's reach, so none of it can be relied on.
-    contents.Discard(access.view.reach);
-  }
-}
-
-}  // namespace
-
 Dataflow::Dataflow(const Rank& rank) : slots_(rank.program().slots()) {
   // The host writes the state before anything runs.
   const TensorId state = FindState(rank.program(), kStepState);
@@ -42,6 +28,27 @@ void Dataflow::Run(const ResolvedBlock& block, const Call& call) {
 
 void Dataflow::EndSchedule() { std::ranges::fill(slots_, Slot{}); }
 
+// Each rank writes another part of a shifted view's reach, so only that very view can be relied on after it.
+uint32_t Dataflow::ShareOf(const Access& access) {
+  return shares_.try_emplace(access.tensor, UINT32_MAX - shares_.size()).first->second;
+}
+
+bool Dataflow::Finds(const Access& access, const Contents& contents) {
+  return contents.Holds(access.view.reach, access.tensor->buffer(), access.columns) ||
+         (access.view.shift != 0 && contents.Holds(access.view.reach, ShareOf(access)));
+}
+
+void Dataflow::Write(const Access& access, Contents& contents) {
+  const uint32_t buffer = access.tensor->buffer();
+  if (access.field->use == pb::SCRATCH) {
+    contents.Discard(access.view.reach);
+  } else if (access.view.shift == 0) {
+    contents.Write(access.view.reach, buffer, access.columns);
+  } else if (!contents.Holds(access.view.reach, buffer)) {
+    contents.Write(access.view.reach, ShareOf(access));
+  }
+}
+
 void Dataflow::Check(const ResolvedBlock& block, Contents& slot) {
   Contents shared;
   const auto contents_of = [&](const Access& access) -> Contents& {
@@ -50,8 +57,7 @@ void Dataflow::Check(const ResolvedBlock& block, Contents& slot) {
   };
   for (const ResolvedOp& op : block.ops) {
     for (const Access& access : op.accesses) {
-      if (access.reads &&
-          !contents_of(access).Holds(access.view.reach, access.tensor->buffer(), access.columns)) {
+      if (access.reads && !Finds(access, contents_of(access))) {
         throw Error(
             "{} reads `{}`, which was never written for this micro-batch or has been overwritten since",
             block.Describe(op), access.buffer->name());

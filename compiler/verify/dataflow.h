@@ -29,7 +29,11 @@ class Dataflow {
     size_t history = 0;
   };
   void Check(const ResolvedBlock& block, Contents& slot);
+  uint32_t ShareOf(const Access& access);
+  bool Finds(const Access& access, const Contents& contents);
+  void Write(const Access& access, Contents& contents);
 
+  std::map<const pb::Tensor*, uint32_t> shares_;  // Each stands for a buffer in `Contents`.
   Contents lasting_;
   std::vector<Slot> slots_;
   std::vector<Contents> histories_ = {{}};

@@ -24,7 +24,7 @@ void CheckOperandsApart(const ResolvedBlock& block, const ResolvedOp& op) {
       const Access& output = op.accesses[later];
       if (!Conflict(input, output)) continue;
       const bool allowed =
-          op.comm ? IsInPlace(*op.comm, input.view, output.view)
+          op.comm ? op.op->collective().chunks() <= 1 && IsInPlace(*op.comm, input.view, output.view)
                   : output.field->may_reuse == input.field->descriptor && input.view == output.view;
       if (!allowed) {
         throw Error("{} has overlapping operands `{}` and `{}`", block.Describe(op),

@@ -11,7 +11,6 @@ set(fp32 train.precision=fp32)
 set(packed data.documents.end_token=0 data.documents.reset_attention=true data.documents.mean_length=8192)
 set(delta_net model.layer_types=linear_attention model.delta_net.key_heads=12 model.delta_net.value_heads=24
               model.delta_net.key_size=128 model.delta_net.value_size=128)
-set(overlap parallel.tensor_overlap=true)
 
 # A further argument names a list above, or is tensor=N, context=N, expert=N, or experts=N/TOP_K.
 # A probe for several ranks is rehearsed.
@@ -72,7 +71,7 @@ probe(Large 1 4608 36 36 12288  16384  4096  1)
 probe(Large 1 4608 36  6 13312   8192  4096  2)
 probe(Large 1 6144 48 48 16384  16384  4096  1 tensor=2)
 probe(Large 1 7168 56  8 24576  32768  4096  1 tensor=4)
-probe(Large 1 8192 64  8 24576  32768  8192  1 tensor=8 overlap)
+probe(Large 1 8192 64  8 24576  32768  8192  1 tensor=8)
 probe(Large 3 2560 20  4  6912   8192  2048  4 packed)
 probe(Large 2 1536 12  4  4096   8192  4096  2 delta_net)
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <map>
 
 #include "runtime/cli/capture_run.h"
 #include "runtime/cli/outputs.h"
@@ -20,6 +21,33 @@ namespace {
 pb::Plan OnSyntheticTokens(pb::Plan plan) {
   plan.mutable_data()->clear_paths();
   plan.mutable_data()->clear_weights();
+  return plan;
+}
+
+// The copy that puts a rank's own share in place before an all-gather by copy engines writes the peers' too.
+void StandInForPeers(pb::Program& program, pb::Block& block) {
+  std::map<TensorId, pb::Copy*> copies;  // By their results.
+  for (pb::Op& op : *block.mutable_ops()) {
+    if (op.has_copy()) copies[op.copy().out()] = op.mutable_copy();
+    if (!op.collective().by_copy_engines() || !copies.contains(op.collective().x())) continue;
+    pb::Copy& copy = *copies.at(op.collective().x());
+    const pb::Tensor& own = program.tensors(static_cast<int>(copy.x()));
+    pb::Tensor shares = program.tensors(static_cast<int>(op.collective().out()));
+    shares.set_rows(Elements(shares) / own.cols());
+    shares.set_cols(own.cols());
+    shares.set_stride(own.cols());
+    copy.set_tile_rows(1);
+    copy.set_tile_cols(own.cols());
+    copy.mutable_sources()->Resize(static_cast<int>(shares.rows()), 0);
+    copy.set_out(program.tensors_size());
+    *program.add_tensors() = shares;
+  }
+}
+
+pb::Plan WithoutPeers(pb::Plan plan) {
+  for (pb::Program& program : *plan.mutable_programs()) {
+    for (pb::Block& block : *program.mutable_blocks()) StandInForPeers(program, block);
+  }
   return plan;
 }
 
@@ -76,8 +104,8 @@ void Conclude(const Rank& rank, const Stopwatch& watch, bool links) {
 
 void Rehearse(const RunOptions& options) {
   RestoreGpuQueues(/*speaks=*/true);
-  const pb::Plan plan = OnSyntheticTokens(
-      ForTrial(LoadPlan(options.plan).plan, options.train.stop_after.value_or(kTrialSteps)));
+  const pb::Plan plan = WithoutPeers(OnSyntheticTokens(
+      ForTrial(LoadPlan(options.plan).plan, options.train.stop_after.value_or(kTrialSteps))));
   if (*options.rehearse >= WorldSize(plan)) {
     throw Error("{} has no rank {}: its ranks are 0 to {}", options.plan.string(), *options.rehearse,
                 WorldSize(plan) - 1);

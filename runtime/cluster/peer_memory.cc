@@ -31,7 +31,8 @@ void CheckPeerMemory(const Rank& rank, pb::Axis axis, Device& device, Collective
   op.set_axis(axis);
   const Kernel plain = collectives.Bind(op, own, Bytes(results, whole));
   op.set_by_copy_engines(true);
-  const Kernel copied = collectives.Bind(op, own, Bytes(results + whole, whole));
+  const View share = Bytes(results + whole + rank.Coordinate(axis) * part, part);
+  const Kernel copied = collectives.Bind(op, share, Bytes(results + whole, whole));
 
   std::byte* const host = device.AllocateHost(2 * whole);
   std::mt19937 random(rank.index());
@@ -39,7 +40,7 @@ void CheckPeerMemory(const Rank& rank, pb::Axis axis, Device& device, Collective
   // The first round sets the copy engines up, which a graph could not. A run's gathers are all in graphs.
   for (const bool as_graph : {false, true}) {
     std::generate_n(host, part, [&random] { return static_cast<std::byte>(random()); });
-    device.Copy(own.data, host, part);
+    for (const View input : {own, share}) device.Copy(input.data, host, part);
     const std::function<void()> gather = device.Sequence({{.kernel = plain}, {.kernel = copied}}, as_graph);
     gather();
     device.Copy(host, results, 2 * whole);

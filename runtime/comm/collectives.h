@@ -40,7 +40,8 @@ class Collectives {
 std::unique_ptr<Collectives> ConnectGloo(const Rank& rank, Store& store, const std::string& address);
 
 // Stands in for all other ranks, with values that keep this one's tensors finite. With `links`, each also
-// takes the time that the plan expects, and holds the SMs or the copy engine that NCCL would.
+// takes the time that the plan expects, and holds the SMs or the copy engine that NCCL would. An all-gather
+// by copy engines writes nothing, as that would take SMs.
 std::unique_ptr<Collectives> MakeFakeCollectives(const Rank& rank, Device& device, bool links = false);
 
 }  // namespace mplan

@@ -50,10 +50,10 @@ class FakeCollectives final : public Collectives {
   }
 
   Kernel Bind(const pb::Collective& op, View x, View out) override {
+    if (op.by_copy_engines()) return links_ ? links_->OnCopyEngine(op.seconds()) : FillKernel({});
     Fills fills = FillsOf(op, x, out);
     std::erase_if(fills, [](const Fill& fill) { return fill.to == fill.from && fill.bytes == fill.period; });
     if (!links_) return FillKernel(fills);
-    if (op.by_copy_engines()) return links_->OnCopyEngine(fills, op.seconds());
     return links_->OnSms(fills, op.seconds(), CollectiveSms(setups_[op.axis()]));
   }
 

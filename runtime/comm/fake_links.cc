@@ -64,19 +64,20 @@ double FakeLinks::SecondsOf(const Kernel& kernel) const {
   return end->SecondsSince(*start) / kRepeats;
 }
 
-Kernel FakeLinks::OnCopyEngine(const Fills& fills, double seconds) {
-  if (device_.MainStream() == nullptr) return OnSms(fills, seconds, 0);
+Kernel FakeLinks::OnCopyEngine(double seconds) {
+  if (device_.MainStream() == nullptr) return OnSms({}, seconds, 0);
   if (pace_.to == nullptr) {
-    pace_ = {device_.AllocateHost(kPaceBytes), kPaceBytes, device_.Allocate(kPaceBytes), kPaceBytes};
-    pace_seconds_ = SecondsOf(FillKernel({pace_}));
+    pace_ = {device_.AllocateHost(kPaceBytes), kMiB, device_.Allocate(kPaceBytes), kPaceBytes};
+    const double of_short = SecondsOf(FillKernel({pace_}));
+    pace_.bytes = kPaceBytes;
+    seconds_per_byte_ = (SecondsOf(FillKernel({pace_})) - of_short) / (kPaceBytes - kMiB);
+    start_seconds_ = of_short - seconds_per_byte_ * kMiB;
   }
-  const auto [timed, is_new] = fill_seconds_.try_emplace(fills.empty() ? 0 : fills.front().bytes);
-  if (is_new && !fills.empty()) timed->second = SecondsOf(FillKernel(fills));
-  Fills paced = fills;
-  for (auto left = static_cast<int64_t>(Bounded(seconds - timed->second) / pace_seconds_ * kPaceBytes);
-       left > 0; left -= kPaceBytes)
-    paced.emplace_back(pace_).bytes = std::min(left, kPaceBytes);
-  return FillKernel(paced);
+  Fills copies;
+  const auto bytes = static_cast<int64_t>(Bounded(seconds - start_seconds_) / seconds_per_byte_);
+  for (int64_t left = RoundUp(bytes, kBufferAlignment); left > 0; left -= kPaceBytes)
+    copies.emplace_back(pace_).bytes = std::min(left, kPaceBytes);
+  return FillKernel(copies);
 }
 
 }  // namespace mplan

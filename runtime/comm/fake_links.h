@@ -1,7 +1,6 @@
 // How a rehearsal's stand-ins write their results, and spend the time of the links.
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "runtime/comm/gpu_copy.h"
@@ -20,7 +19,7 @@ class FakeLinks {
 
   // Both last for `seconds`, unless the fills alone take longer. A CPU sleeps.
   Kernel OnSms(const Fills& fills, double seconds, int sms) const;
-  Kernel OnCopyEngine(const Fills& fills, double seconds);
+  Kernel OnCopyEngine(double seconds);
 
  private:
   double SecondsOf(const Kernel& kernel) const;
@@ -28,8 +27,8 @@ class FakeLinks {
   Device& device_;
   // No kernel can pass the time without an SM, so copies to the host do, whose rate is measured.
   Fill pace_;
-  double pace_seconds_ = 0;
-  std::map<int64_t, double> fill_seconds_;  // By their bytes.
+  double start_seconds_ = 0;
+  double seconds_per_byte_ = 0;
 };
 
 }  // namespace mplan

@@ -15,6 +15,7 @@
 #include "runtime/comm/communication_error.h"
 #include "runtime/comm/elements.h"
 #include "runtime/comm/store.h"
+#include "schema/traffic.h"
 
 namespace mplan {
 namespace {
@@ -95,7 +96,10 @@ class GlooCollectives final : public Collectives {
   }
 
   Kernel Bind(const pb::Collective& op, View x, View out) override {
-    return {.launch = [this, op, x, out](Stream) { Run(op, x, out); }, .capturable = false};
+    const auto launch = [this, op, x, out, chunks = static_cast<int>(ChunksOf(op))](Stream) {
+      for (int chunk = 0; chunk < chunks; ++chunk) Run(op, Part(x, chunk, chunks), Part(out, chunk, chunks));
+    };
+    return {.launch = launch, .capturable = false};
   }
 
   void Exchange(pb::Axis axis, std::span<const P2pOp> messages, Stream /*stream*/) override {

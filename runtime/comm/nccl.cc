@@ -128,18 +128,25 @@ class Communicator {
     }
   }
 
+  // NCCL makes one kernel of a group.
+  void Enqueue(const CollectiveShape& shape, int64_t chunks, std::byte* x, std::byte* out, Stream on) const {
+    if (chunks == 1) return Enqueue(shape, x, out, on);
+    const int64_t size = ElementBytes(shape.dtype);
+    Group("gather or scatter", [&] {
+      for (int64_t chunk = 0; chunk < chunks; ++chunk)
+        Enqueue(shape, x + chunk * shape.inputs * size, out + chunk * shape.outputs * size, on);
+    });
+  }
+
   void Enqueue(std::span<const P2pOp> messages, Stream on) const {
     auto* const stream = static_cast<cudaStream_t>(on);
-    Check(ncclGroupStart(), "send and receive", axis_);
-    // The group must end even after a failure, and its end need not report a bad argument.
-    ncclResult_t status = ncclSuccess;
-    for (const auto& [tensor, peer, sends, seconds] : messages) {
-      status = sends ? ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream)
-                     : ncclRecv(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream);
-      if (status != ncclSuccess) break;
-    }
-    const ncclResult_t ended = ncclGroupEnd();
-    Check(status != ncclSuccess ? status : ended, "send and receive", axis_);
+    Group("send and receive", [&] {
+      for (const auto& [tensor, peer, sends, seconds] : messages) {
+        Check(sends ? ncclSend(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream)
+                    : ncclRecv(tensor.data, tensor.bytes(), ncclUint8, peer, comm_, stream),
+              "send and receive", axis_);
+      }
+    });
   }
 
   void WarmUp(const Traffic& traffic, Device& device) const {
@@ -179,6 +186,18 @@ class Communicator {
   }
 
  private:
+  // The group must end even after a failure.
+  void Group(std::string_view action, const auto& enqueue) const {
+    Check(ncclGroupStart(), action, axis_);
+    try {
+      enqueue();
+    } catch (...) {
+      ncclGroupEnd();
+      throw;
+    }
+    Check(ncclGroupEnd(), action, axis_);
+  }
+
   static ncclConfig_t Configure(const pb::NcclSettings& settings) {
     constexpr int kMostCtas = 64;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
@@ -255,15 +274,11 @@ class NcclCollectives final : public Nccl {
   std::shared_ptr<std::byte> Borrow(int64_t bytes) override { return BorrowZeros(bytes, device_); }
 
   Kernel Bind(const pb::Collective& op, View x, View out) override {
-    const CollectiveShape shape = {.kind = op.kind(),
-                                   .dtype = x.dtype,
-                                   .inputs = x.elements(),
-                                   .outputs = out.elements(),
-                                   .takes_maximum = op.takes_maximum()};
+    const CollectiveShape shape = ShapeOf(op, x.dtype, x.elements(), out.elements());
     const Communicator& communicator =
         op.by_copy_engines() && peers_ ? *peers_ : communicators_.at(op.axis());
-    return {.launch = [&communicator, shape, x, out](Stream stream) {
-      communicator.Enqueue(shape, x.data, out.data, stream);
+    return {.launch = [&communicator, shape, chunks = ChunksOf(op), x, out](Stream stream) {
+      communicator.Enqueue(shape, chunks, x.data, out.data, stream);
     }};
   }
 

@@ -43,6 +43,9 @@ void CheckCollective(const pb::Collective& op, const Checker& c) {
   c.Require(!IsFp8(x.dtype) || gathers, "FP8 values can only be gathered");
   c.Require(!op.by_copy_engines() || (gathers && op.axis() == pb::TENSOR),
             "copy engines only gather, and only over the tensor ranks");
+  c.Require(op.chunks() <= 1 || ((gathers || scatters) && !op.by_copy_engines() &&
+                                 Divides(op.chunks(), std::min(x.elements(), out.elements()))),
+            "its operands are not whole chunks of a gather or a scatter");
   c.Require(!op.takes_maximum() || (op.kind() == pb::Collective::ALL_REDUCE && x.dtype == pb::F32),
             "only an all-reduce of fp32 takes a maximum");
 }
@@ -52,7 +55,7 @@ Sizes CollectiveSizes(const pb::Collective& op, const Context& c, const OpWork& 
   return {.groups = c.Members(op.axis()),
           .rows = c[op.x()].rows,
           .cols = c[op.x()].cols,
-          .bytes = c.op().when() == pb::Op::ALWAYS ? 2 * c.Bytes(op.out()) : 0};
+          .bytes = c.op().when() == pb::Op::ALWAYS && !op.by_copy_engines() ? 2 * c.Bytes(op.out()) : 0};
 }
 
 void CheckTransfer(const pb::Transfer& op, const Checker& c) {

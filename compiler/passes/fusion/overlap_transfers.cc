@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "compiler/ir/uses.h"
+#include "compiler/ops/ops.h"
 #include "compiler/passes/fusion/sink_gemms.h"
 #include "compiler/passes/passes.h"
 
@@ -13,7 +14,8 @@ namespace {
 class Overlapper {
  public:
   explicit Overlapper(Module& module)
-      : tensors_(module.tensors),
+      : module_(module),
+        tensors_(module.tensors),
         has_peer_memory_(module.spec.parallel.peer_memory &&
                          module.spec.cluster.gpus_per_node % module.spec.parallel.tensor == 0) {}
 
@@ -34,19 +36,22 @@ class Overlapper {
     for (size_t i = 0; i < code.size(); ++i) {
       const bool feeds = i + 1 < code.size() && Chunks(code[i + 1]) > 1 && IsTokenGemm(code[i]) &&
                          code[i].op.gemm().out() == code[i + 1].op.collective().x();
-      const bool is_fed = i > 0 && Chunks(code[i - 1]) > 1 && IsTokenGemm(code[i]) &&
-                          code[i].op.gemm().a() == code[i - 1].op.collective().out();
+      const bool is_fed = i > 0 && Feeds(code[i - 1], code[i]);
       // A scatter that has a weight's gradient to hide behind needs no split GEMM, which is slower.
       const bool interleave = feeds && (i + 2 == code.size() || !IsGemm(code[i + 2]));
-      size_t transfer = i;
-      if (is_fed) transfer = i - 1;
-      if (interleave) transfer = i + 1;
-      const int64_t chunks = Chunks(code[transfer]);
-      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        cut.push_back(ChunkOf(code[i], chunk, chunks));
-        if (interleave) cut.push_back(ChunkOf(code[i + 1], chunk, chunks));
+      const bool feeds_next = i + 1 < code.size() && Feeds(code[i], code[i + 1]);
+      if (interleave || is_fed) {
+        const int64_t chunks = Chunks(code[interleave ? i + 1 : i - 1]);
+        for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+          cut.push_back(ChunkOf(code[i], chunk, chunks));
+          if (interleave) cut.push_back(ChunkOf(code[i + 1], chunk, chunks));
+        }
+        if (interleave) ++i;
+      } else if (Chunks(code[i]) > 1) {
+        AppendTransfer(code[i], feeds_next, cut);
+      } else {
+        cut.push_back(code[i]);
       }
-      if (interleave) ++i;
     }
     return cut;
   }
@@ -57,6 +62,10 @@ class Overlapper {
   // A weight's gradient sums over the tokens. Every other GEMM has a row for each.
   bool IsTokenGemm(const Instruction& instruction) const {
     return IsGemm(instruction) && !MakesWeightGradient(tensors_, instruction.op);
+  }
+
+  bool Feeds(const Instruction& gather, const Instruction& gemm) const {
+    return Chunks(gather) > 1 && IsTokenGemm(gemm) && gemm.op.gemm().a() == gather.op.collective().out();
   }
 
   // Above 1 for the gathers and scatters of tokens that are held in chunks.
@@ -83,12 +92,38 @@ class Overlapper {
       pb::Collective& op = *instruction.op.mutable_collective();
       op.set_x(part(op.x()));
       op.set_out(part(op.out()));
-      op.set_by_copy_engines(has_peer_memory_ && op.kind() == pb::Collective::ALL_GATHER);
       instruction.op.set_stream(kTensorStream);
     }
     return instruction;
   }
 
+  void AppendTransfer(const Instruction& transfer, bool is_awaited_by_chunk, Code& code) {
+    const int64_t chunks = Chunks(transfer);
+    const bool by_copy_engines =
+        has_peer_memory_ && transfer.op.collective().kind() == pb::Collective::ALL_GATHER;
+    if (!is_awaited_by_chunk && !by_copy_engines) {
+      pb::Op& op = code.emplace_back(transfer).op;
+      op.set_stream(kTensorStream);
+      op.mutable_collective()->set_chunks(chunks);
+      return;
+    }
+    Code parts;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      pb::Collective& op = *parts.emplace_back(ChunkOf(transfer, chunk, chunks)).op.mutable_collective();
+      if (!by_copy_engines) continue;
+      // A copy within one GPU takes SMs, so the main stream puts the rank's own share in its place first.
+      Builder b(module_, code);
+      b.Named(transfer.op.name()).Enter(transfer.layer, transfer.phase);
+      const TensorId share =
+          tensors_.ColumnShare(tensors_.Reshaped(op.out(), 1), op.axis(), b.Members(op.axis()));
+      CopyInto(b, tensors_.Reshaped(op.x(), 1), share);
+      op.set_x(share);
+      op.set_by_copy_engines(true);
+    }
+    code.insert(code.end(), parts.begin(), parts.end());
+  }
+
+  Module& module_;
   Tensors& tensors_;
   bool has_peer_memory_;
 };

@@ -47,8 +47,10 @@ class FakeNccl final : public Nccl {
   }
   std::byte* SharedArena() const override { return arena_.empty() ? nullptr : arena_.data(); }
   Kernel Bind(const pb::Collective& op, View x, View out) override {
+    // The one peer has the same bytes.
     return {.launch = [x, out, copies = !(op.by_copy_engines() && loses_copies)](Stream) {
-      if (copies && x.dtype == pb::U8) std::memcpy(out.data, x.data, x.bytes());
+      for (int part = 0; part < 2 && copies && x.dtype == pb::U8; ++part)
+        std::memmove(out.data + part * x.bytes(), x.data, x.bytes());
     }};
   }
   void Exchange(pb::Axis /*axis*/, std::span<const P2pOp> /*messages*/, Stream /*stream*/) override {}
