@@ -121,7 +121,7 @@ RecomputePolicy FastestWithOffload(const Config& config, const Recipe& recipe) {
   std::vector<double> seconds;
   for (const RecomputePolicy policy : policies) {
     const pb::Plan plan = RunPasses(config, recipe, policy).plan;
-    seconds.push_back(FitsWithMargin(plan) ? Predict(plan).step.seconds
+    seconds.push_back(FitsWithMargin(plan) ? Predict(plan, DataSheetOf(plan)).step.seconds
                                            : std::numeric_limits<double>::infinity());
   }
   return policies[std::ranges::min_element(seconds) - seconds.begin()];

@@ -3,6 +3,7 @@
 
 #include "compiler/config/keys.h"
 #include "schema/measurement.h"
+#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -30,10 +31,12 @@ Condition Shardable(const Spec& spec) {
 // Smaller GEMMs lose more by being cut in two than their transfers gain. FP8 needs 16 rows in each piece.
 bool OverlapPays(const Spec& spec) {
   constexpr int64_t kLeast = 2048;
+  constexpr int64_t kLeastShare = 1 << 20;  // Of a rank, in elements.
   const ParallelSpec& parallel = spec.parallel;
-  return parallel.tensor > 1 && parallel.sequence && spec.model.hidden >= kLeast &&
-         spec.model.seq_length % (parallel.context * parallel.tensor * 2 * 16) == 0 &&
-         spec.model.seq_length / parallel.context * spec.train.micro_batch >= kLeast;
+  const int64_t tokens = spec.model.seq_length / parallel.context * spec.train.micro_batch;
+  return parallel.tensor > 1 && parallel.sequence && std::min(spec.model.hidden, tokens) >= kLeast &&
+         tokens / parallel.tensor >= CeilDiv(kLeastShare, spec.model.hidden) &&
+         spec.model.seq_length % (parallel.context * parallel.tensor * 2 * 16) == 0;
 }
 
 Condition ExpertsSpread(const ParallelSpec& parallel) {
@@ -133,7 +136,7 @@ void KeyTable::DeclareLayout() {
       "Overlap tensor-parallel communication with the GEMMs.")
       .DefaultFrom({"parallel.tensor", "parallel.sequence", "parallel.context", "model.seq_length",
                     "model.hidden", "train.micro_batch"},
-                   "`true` with `sequence`, from 2,048 tokens a micro-batch and a `hidden` of 2,048",
+                   "`true` with `sequence`, unless the GEMMs are small",
                    [this] { return OverlapPays(spec_); })
       .Needs(tensor, false)
       .KnownAs("tp_comm_overlap");

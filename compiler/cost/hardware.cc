@@ -47,15 +47,19 @@ double Rate(double rate) {
   return rate;
 }
 
-Hardware HardwareOf(const pb::Target& target) {
+Hardware DataSheetOf(const pb::Target& target) {
   const bool is_ours = target.kernels() == pb::Target::MRUN;
-  Hardware hardware = {.flops = Rate(target.flops()),
-                       .memory_bytes_per_second = Rate(target.memory_bytes_per_second()),
-                       .nvlink_bytes_per_second = Rate(target.nvlink_bytes_per_second()),
-                       .network_bytes_per_second = Rate(target.network_bytes_per_second()),
-                       .host_bytes_per_second = Rate(target.host_bytes_per_second()),
-                       .kernels = is_ours ? "mrun" : "megatron",
-                       .efficiencies = is_ours ? kMrun : kMegatron};
+  return {.flops = Rate(target.flops()),
+          .memory_bytes_per_second = Rate(target.memory_bytes_per_second()),
+          .nvlink_bytes_per_second = Rate(target.nvlink_bytes_per_second()),
+          .network_bytes_per_second = Rate(target.network_bytes_per_second()),
+          .host_bytes_per_second = Rate(target.host_bytes_per_second()),
+          .kernels = is_ours ? "mrun" : "megatron",
+          .efficiencies = is_ours ? kMrun : kMegatron};
+}
+
+Hardware HardwareOf(const pb::Target& target) {
+  Hardware hardware = DataSheetOf(target);
   AddMeasurements(target, hardware);
   return hardware;
 }
@@ -65,5 +69,7 @@ Hardware HardwareOf(const pb::Target& target) {
 Hardware HardwareOf(const ClusterSpec& cluster) { return HardwareOf(TargetOf(cluster)); }
 
 Hardware HardwareOf(const pb::Plan& plan) { return HardwareOf(plan.target()); }
+
+Hardware DataSheetOf(const pb::Plan& plan) { return DataSheetOf(plan.target()); }
 
 }  // namespace mplan

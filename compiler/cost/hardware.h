@@ -40,5 +40,7 @@ struct Hardware {
 
 Hardware HardwareOf(const ClusterSpec& cluster);
 Hardware HardwareOf(const pb::Plan& plan);
+// Without the measurements. The compiler chooses by this, so that they change no plan.
+Hardware DataSheetOf(const pb::Plan& plan);
 
 }  // namespace mplan

@@ -70,7 +70,7 @@ void ExpectSeconds(pb::Plan& plan, const Hardware& hardware) {
         const Execution execution = TraitsOf(op).execution;
         if (execution == Execution::kTransfer)
           op.mutable_transfer()->set_seconds(
-              static_cast<float>(network.TransferSeconds(rank, op.transfer())));
+              static_cast<float>(network.TransferSeconds(program, rank, op.transfer())));
         if (execution == Execution::kCollective)
           op.mutable_collective()->set_seconds(static_cast<float>(network.Seconds(program, op)));
         // A rehearsal's host really waits.
@@ -150,14 +150,14 @@ double Network::Seconds(const pb::Program& program, const pb::Op& op) const {
   return CollectiveSeconds(collective.kind(), spreads_.at(collective.axis()), bytes, hardware_);
 }
 
-double Network::TransferSeconds(int pipeline_rank, const pb::Transfer& transfer) const {
+double Network::TransferSeconds(const pb::Program& program, int pipeline_rank,
+                                const pb::Transfer& transfer) const {
   const pb::GroupFamily* pipelines = FindFamily(plan_, pb::PIPELINE);
   if (pipelines == nullptr) return 0;
   const auto node_of = [&](int place) { return pipelines->ranks(place) / plan_.placement().gpus_per_node(); };
   bool crosses_nodes = false;
   for (int first = 0; first < pipelines->ranks_size(); first += static_cast<int>(pipelines->size()))
     crosses_nodes |= node_of(first + pipeline_rank) != node_of(first + static_cast<int>(transfer.peer()));
-  const pb::Program& program = plan_.programs(pipeline_rank);
   const double bytes = std::max(BytesOf(program, transfer.sent()), BytesOf(program, transfer.received()));
   return MessageSeconds(bytes, crosses_nodes, hardware_);
 }

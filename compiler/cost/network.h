@@ -39,7 +39,7 @@ class Network {
   // Of a collective, or of the experts' dispatch or combine.
   double Seconds(const pb::Program& program, const pb::Op& op) const;
 
-  double TransferSeconds(int pipeline_rank, const pb::Transfer& transfer) const;
+  double TransferSeconds(const pb::Program& program, int pipeline_rank, const pb::Transfer& transfer) const;
 
  private:
   const pb::Plan& plan_;

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "schema/bounds.h"
+#include "schema/tensor.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -186,6 +187,19 @@ class Simulation {
 };
 
 }  // namespace
+
+std::map<int, Message> MessagesOf(const pb::Program& table, const pb::Program& program, int rank,
+                                  const Network& network) {
+  std::map<int, Message> messages;
+  for (int block = 0; block < program.blocks_size(); ++block) {
+    if (!IsTransfer(program.blocks(block))) continue;
+    const pb::Transfer& transfer = program.blocks(block).ops(0).transfer();
+    messages[block] = {.peer = static_cast<int>(transfer.peer()),
+                       .sends = transfer.sent() != kNoTensor,
+                       .seconds = network.TransferSeconds(table, rank, transfer)};
+  }
+  return messages;
+}
 
 StepTime PlayStep(const std::vector<RankWork>& ranks, int micro_batches, const Efficiencies& efficiencies) {
   return Simulation(ranks, micro_batches, efficiencies).Run();

@@ -19,6 +19,10 @@ struct Message {
   double seconds = 0;
 };
 
+// By block, for the program of that pipeline rank. `table` has its tensors.
+std::map<int, Message> MessagesOf(const pb::Program& table, const pb::Program& program, int rank,
+                                  const Network& network);
+
 struct RankWork {
   std::vector<Call> calls;          // The last is the update, for which all ranks meet.
   std::map<int, Message> messages;  // By block.

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "schema/rank.h"
-#include "schema/tensor.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -36,18 +35,11 @@ double RunSeconds(const pb::Plan& plan, const Hardware& hardware, const StepTime
 
 // The timer must outlive it.
 RankWork WorkOf(const pb::Program& program, int rank, BlockTimer& timer, int micro_batches) {
-  RankWork work = {.calls = CallsFor(program.training(), micro_batches)};
-  for (int block = 0; block < program.blocks_size(); ++block) {
-    if (!IsTransfer(program.blocks(block))) continue;
-    const pb::Transfer& transfer = program.blocks(block).ops(0).transfer();
-    work.messages[block] = {.peer = static_cast<int>(transfer.peer()),
-                            .sends = transfer.sent() != kNoTensor,
-                            .seconds = timer.network().TransferSeconds(rank, transfer)};
-  }
-  work.time_block = [&](int block, Variant variant) {
-    return timer.Time(program, program.blocks(block), variant);
-  };
-  return work;
+  return {.calls = CallsFor(program.training(), micro_batches),
+          .messages = MessagesOf(program, program, rank, timer.network()),
+          .time_block = [&](int block, Variant variant) {
+            return timer.Time(program, program.blocks(block), variant);
+          }};
 }
 
 }  // namespace

@@ -55,14 +55,17 @@ class Slots {
   std::vector<int> leaving_;
 };
 
-// A pass awaits its stage's gather, its own messages, and the sends of whoever had its slot before.
-std::vector<Call> Place(const std::vector<Launch>& launches, size_t chunks, int micro_batches) {
+// A pass awaits its stage's gather, its own messages, and the sends of whoever had its slot before. Where
+// transfers block, it awaits them all.
+std::vector<Call> Place(const std::vector<Launch>& launches, size_t chunks, int micro_batches,
+                        Transfers mode) {
   Slots slots(launches, chunks, micro_batches);
   std::vector<Call> calls;
   calls.reserve(launches.size() + 1);
   std::vector<int> gathers(chunks, -1);
   std::vector<int> transfers;  // By slot, the latest.
   int latest_data = -1;
+  int latest_transfer = -1;
   std::array<int, kMaxCallWaits> awaited = {-1, -1};
   for (const Launch& launch : launches) {
     const auto index = static_cast<int>(calls.size());
@@ -78,11 +81,12 @@ std::vector<Call> Place(const std::vector<Launch>& launches, size_t chunks, int 
       const bool is_own_send = earlier >= 0 && launches[earlier].role == Launch::kSend &&
                                launches[earlier].chunk == launch.chunk &&
                                launches[earlier].micro_batch == launch.micro_batch;
+      if (mode == Transfers::kBlocking) await(kPipelineWait, latest_transfer);
       if (!is_own_send) await(kPipelineWait, earlier);
     } else if (launch.HasSlot()) {
       call.stream = kPipelineStream;
       call.with_next = launch.with_next;
-      transfers[call.slot] = index;
+      transfers[call.slot] = latest_transfer = index;
     } else {
       call.stream = kDataStream;
       latest_data = index;
@@ -112,10 +116,12 @@ void Store(std::span<const Call> calls, int shift, google::protobuf::RepeatedPtr
 }  // namespace
 
 std::vector<std::vector<Call>> CallsOf(const ParallelSpec& parallel, const Order& order,
-                                       const std::vector<StageBlocks>& stages, int micro_batches) {
+                                       const std::vector<StageBlocks>& stages, int micro_batches,
+                                       Transfers transfers) {
   std::vector<std::vector<Call>> calls;
-  for (const std::vector<Launch>& launches : PlayInLockStep(parallel, order, stages, micro_batches))
-    calls.push_back(Place(launches, stages.size() / order.size(), micro_batches));
+  for (const std::vector<Launch>& launches :
+       PlayInLockStep(parallel, order, stages, micro_batches, transfers))
+    calls.push_back(Place(launches, stages.size() / order.size(), micro_batches, transfers));
   return calls;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "compiler/pipeline/order.h"
@@ -31,10 +32,19 @@ struct StageBlocks {
   }
 };
 
+// A transfer beside a pass holds SMs for as long as it waits for its peer, which can cost more than it hides.
+enum class Transfers : uint8_t { kBlocking, kOverlapped };
+
+// In 1F1B every message is needed as soon as it is made, so none can be hidden.
+inline bool MayOverlapTransfers(const ParallelSpec& parallel) {
+  return parallel.pipeline > 1 && parallel.schedule != PipelineSchedule::kOneForwardOneBackward;
+}
+
 // Each pipeline rank's calls: its steps, the communication beside them, the waits for that, and a slot for
 // each micro-batch in flight.
 std::vector<std::vector<Call>> CallsOf(const ParallelSpec& parallel, const Order& order,
-                                       const std::vector<StageBlocks>& stages, int micro_batches);
+                                       const std::vector<StageBlocks>& stages, int micro_batches,
+                                       Transfers transfers);
 
 // Adds a block that runs when all others have finished.
 void EndWith(int block, int micro_batches, std::vector<Call>& calls);

@@ -16,27 +16,30 @@ constexpr int kNever = -1;
 class LockStep {
  public:
   LockStep(const ParallelSpec& parallel, const Order& order, const std::vector<StageBlocks>& stages,
-           int micro_batches)
+           int micro_batches, Transfers transfers)
       : parallel_(parallel),
         order_(order),
         stages_(stages),
         ranks_(static_cast<int>(order.size())),
         micro_batches_(micro_batches),
+        overlaps_(transfers == Transfers::kOverlapped),
         next_(ranks_),
         latest_start_(ranks_, kNever),
+        busy_until_(ranks_),
         made_(2 * stages.size() * micro_batches, kNever),
         timed_(ranks_) {}
 
   std::vector<std::vector<Launch>> Play() && {
     for (int rank = 0; rank < ranks_; ++rank) Gather(rank);
-    for (bool moved = true; moved; now_ += kHalves) {
-      moved = false;
+    std::vector<int> ready;
+    do {
+      ready.clear();
       for (int rank = 0; rank < ranks_; ++rank) {
-        if (!IsReady(rank)) continue;
-        TakeStep(rank);
-        moved = true;
+        if (IsReady(rank) && !SendsFirst(rank)) ready.push_back(rank);
       }
-    }
+      for (const int rank : ready) TakeStep(rank);
+      now_ += kHalves;
+    } while (!ready.empty() || now_ <= std::ranges::max(busy_until_));
     std::vector<std::vector<Launch>> launches(ranks_);
     for (int rank = 0; rank < ranks_; ++rank) {
       if (next_[rank] < order_[rank].size()) throw std::logic_error("the pipeline's order cannot be played");
@@ -46,13 +49,14 @@ class LockStep {
   }
 
  private:
-  // At each moment, the transfers come before the pass.
+  // At each moment, the transfers that a pass awaits come first, then those that run beside it.
   struct Timed {
     int place = 0;
     Launch launch;
   };
-  static int BeforePass(int moment) { return 2 * moment; }
-  static int AtPass(int moment) { return 2 * moment + 1; }
+  static int BeforePass(int moment) { return 3 * moment; }
+  static int BesidePass(int moment) { return 3 * moment + 1; }
+  static int AtPass(int moment) { return 3 * moment + 2; }
 
   static std::vector<Launch> InOrder(std::vector<Timed>& timed) {
     std::ranges::stable_sort(timed, {}, &Timed::place);
@@ -93,24 +97,51 @@ class LockStep {
       const int made = made_[Key(Sender(stage, task), task)];
       return made != kNever && made <= now_;
     };
-    return next_[rank] < order_[rank].size() && std::ranges::all_of(order_[rank][next_[rank]], has_input);
+    return busy_until_[rank] <= now_ && next_[rank] < order_[rank].size() &&
+           std::ranges::all_of(order_[rank][next_[rank]], has_input);
   }
 
-  // An input takes a slot, so it comes as late as lets the receiver's pass before hide it. A gradient has
-  // its slot, and comes at once. A message that nothing can hide moves with the others of its tick.
+  // The first task of a rank's next step, or of a later one.
+  const Task* Upcoming(int rank, size_t later = 0) const {
+    return next_[rank] + later < order_[rank].size() ? &order_[rank][next_[rank] + later].front() : nullptr;
+  }
+
+  // In ZB-H1, weight gradients only fill idle time. A rank sits a tick out rather than put them before a
+  // message that its neighbour needs as soon as its own weight gradients are done.
+  bool SendsFirst(int rank) const {
+    const auto is = [](const Task* task, Phase phase) { return task != nullptr && task->phase == phase; };
+    if (overlaps_ || parallel_.schedule != PipelineSchedule::kZeroBubble || rank == 0 ||
+        !is(Upcoming(rank), Phase::kWeights) || !is(Upcoming(rank - 1), Phase::kWeights))
+      return false;
+    const Task* needy = Upcoming(rank - 1, 1);
+    return is(needy, Phase::kBackward) && made_[Key(rank, *needy)] != kNever;
+  }
+
+  // A message that is not hidden moves just before the step that needs it, with the others of that tick.
+  int PlaceOfMessage(int stage, const Task& task) const {
+    const int sender = Sender(stage, task);
+    const int made = made_[Key(sender, task)];
+    const int previous_pass = latest_start_[RankOf(stage)];
+    // An input takes a slot, so it comes as late as it can be hidden. A gradient has its slot already.
+    if (overlaps_ && made <= previous_pass)
+      return BesidePass(task.phase == Phase::kForward ? previous_pass : made);
+    // One that goes from the first rank round to the last may be needed many ticks later, and would hold its
+    // sender's slot until then.
+    const bool goes_round = task.phase == Phase::kBackward && RankOf(sender) == 0 &&
+                            parallel_.schedule == PipelineSchedule::kInterleaved;
+    return BeforePass(goes_round ? made : now_);
+  }
+
   void Receive(int stage, const Task& task) {
     const int rank = RankOf(stage);
     const int sender = Sender(stage, task);
-    const int made = made_[Key(sender, task)];
-    int moment = now_;
-    if (made <= latest_start_[rank]) moment = task.phase == Phase::kForward ? latest_start_[rank] : made;
+    const int place = PlaceOfMessage(stage, task);
     for (const int block : BlocksOf(sender, task).send)
       timed_[RankOf(sender)].push_back(
-          {BeforePass(moment),
-           {Launch::kSend, block, task.micro_batch, sender / ranks_, /*with_next=*/true}});
+          {place, {Launch::kSend, block, task.micro_batch, sender / ranks_, /*with_next=*/true}});
     for (const int block : BlocksOf(stage, task).receive)
       timed_[rank].push_back(
-          {BeforePass(moment), {Launch::kReceive, block, task.micro_batch, task.chunk, /*with_next=*/true}});
+          {place, {Launch::kReceive, block, task.micro_batch, task.chunk, /*with_next=*/true}});
   }
 
   void TakeStep(int rank) {
@@ -118,7 +149,9 @@ class LockStep {
     const auto computes = [&](const Task& task) {
       return BlocksOf(StageOf(rank, task.chunk), task).compute != kNoBlock;
     };
-    const int length = std::ranges::count_if(step, computes) > 1 ? 1 : kHalves;
+    int length = std::ranges::count_if(step, computes) > 1 ? 1 : kHalves;
+    // Where all other ranks take a tick for each pass, so does the block that holds two.
+    if (overlaps_ && parallel_.DefersWeightGradients()) length *= static_cast<int>(step.size());
     int start = now_ - length;
     for (const Task& task : step) {
       const int stage = StageOf(rank, task.chunk);
@@ -138,6 +171,7 @@ class LockStep {
             {AtPass(start), {Launch::kReduce, blocks.reduce, task.micro_batch, task.chunk}});
       if (task.phase != Phase::kWeights) made_[Key(stage, task)] = start + length;
     }
+    busy_until_[rank] = start + length;
   }
 
   const ParallelSpec& parallel_;
@@ -145,18 +179,21 @@ class LockStep {
   const std::vector<StageBlocks>& stages_;
   int ranks_;
   int micro_batches_;
+  bool overlaps_;
   std::vector<size_t> next_;
-  int now_ = 0;                    // In half ticks, as are the next two.
+  int now_ = 0;                    // In half ticks, as are those below.
   std::vector<int> latest_start_;  // Of each rank's passes so far.
-  std::vector<int> made_;          // When a pass's result is there.
+  std::vector<int> busy_until_;
+  std::vector<int> made_;  // When a pass's result is there.
   std::vector<std::vector<Timed>> timed_;
 };
 
 }  // namespace
 
 std::vector<std::vector<Launch>> PlayInLockStep(const ParallelSpec& parallel, const Order& order,
-                                                const std::vector<StageBlocks>& stages, int micro_batches) {
-  return LockStep(parallel, order, stages, micro_batches).Play();
+                                                const std::vector<StageBlocks>& stages, int micro_batches,
+                                                Transfers transfers) {
+  return LockStep(parallel, order, stages, micro_batches, transfers).Play();
 }
 
 }  // namespace mplan

@@ -24,6 +24,7 @@ struct Launch {
 
 // For each pipeline rank.
 std::vector<std::vector<Launch>> PlayInLockStep(const ParallelSpec& parallel, const Order& order,
-                                                const std::vector<StageBlocks>& stages, int micro_batches);
+                                                const std::vector<StageBlocks>& stages, int micro_batches,
+                                                Transfers transfers);
 
 }  // namespace mplan

@@ -1,7 +1,7 @@
 #include "compiler/tune/bounds.h"
 
 #include <algorithm>
-#include <optional>
+#include <limits>
 #include <utility>
 
 #include "compiler/compile.h"
@@ -260,9 +260,14 @@ Bound FamilyBounds::Of(const Layout& layout, bool closer) {
   const Spec& spec = config_.spec;
   const auto micro_batches =
       static_cast<int>(spec.train.global_batch * layout.pipeline / (spec.parallel.data * layout.micro_batch));
-  std::optional<ScheduleSketch> schedule;
-  if (closer) schedule.emplace(layout, micro_batches, TransferSeconds(layout));
-  const std::vector<int64_t> slots = schedule ? schedule->Slots() : LeastSlots(layout, micro_batches);
+  // The compiler may choose either way to run the transfers.
+  std::vector<ScheduleSketch> schedules;
+  for (const Transfers transfers : {Transfers::kBlocking, Transfers::kOverlapped}) {
+    if (closer && (transfers == Transfers::kBlocking || MayOverlapTransfers(PipelineOf(layout))))
+      schedules.emplace_back(layout, micro_batches, TransferSeconds(layout), transfers);
+  }
+  std::vector<int64_t> slots = closer ? schedules.front().Slots() : LeastSlots(layout, micro_batches);
+  if (closer) std::ranges::transform(slots, schedules.back().Slots(), slots.begin(), std::ranges::min);
 
   const int64_t most = layout.recompute == Recompute::kAuto ? spec.model.layers : 0;
   std::vector<PartCost> stages =
@@ -275,8 +280,10 @@ Bound FamilyBounds::Of(const Layout& layout, bool closer) {
   std::vector<StageSketch> sketches;
   sketches.reserve(stages.size());
   for (const PartCost& stage : stages) sketches.push_back(Sketch(layout, stage));
-  const double seconds =
-      schedule ? std::move(*schedule).Seconds(sketches) : LeastSeconds(layout, sketches, micro_batches);
+  double seconds =
+      closer ? std::numeric_limits<double>::infinity() : LeastSeconds(layout, sketches, micro_batches);
+  for (ScheduleSketch& schedule : schedules)
+    seconds = std::min(seconds, std::move(schedule).Seconds(sketches));
   return {.seconds = kTimeMargin * (seconds + OffloadSeconds(layout, stages)), .may_fit = may_fit};
 }
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/pipeline/calls.h"
-
 namespace mplan {
 namespace {
 
@@ -31,7 +29,8 @@ double PassSeconds(const StageSketch& stage, bool is_first, int role, Variant va
 
 }  // namespace
 
-ScheduleSketch::ScheduleSketch(const Layout& layout, int micro_batches, double transfer_seconds)
+ScheduleSketch::ScheduleSketch(const Layout& layout, int micro_batches, double transfer_seconds,
+                               Transfers transfers)
     : defers_(PipelineOf(layout).DefersWeightGradients()),
       micro_batches_(micro_batches),
       update_block_(static_cast<int>(layout.pipeline * layout.virtual_stages) * kRoles),
@@ -53,7 +52,7 @@ ScheduleSketch::ScheduleSketch(const Layout& layout, int micro_batches, double t
                       .weights = {.compute = first + kWeights}});
   }
   std::vector<std::vector<Call>> calls =
-      CallsOf(parallel, TrainingOrder(parallel, micro_batches), blocks, micro_batches);
+      CallsOf(parallel, TrainingOrder(parallel, micro_batches), blocks, micro_batches, transfers);
   for (int rank = 0; rank < parallel.pipeline; ++rank) {
     work_[rank].calls = std::move(calls[rank]);
     EndWith(update_block_, micro_batches, work_[rank].calls);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "compiler/cost/pipeline_time.h"
+#include "compiler/pipeline/calls.h"
 #include "compiler/tune/layouts.h"
 
 namespace mplan {
@@ -20,7 +21,7 @@ struct StageSketch {
 // A layout's real schedule, over stand-ins for its blocks. It takes far less than compiling the layout.
 class ScheduleSketch {
  public:
-  ScheduleSketch(const Layout& layout, int micro_batches, double transfer_seconds);
+  ScheduleSketch(const Layout& layout, int micro_batches, double transfer_seconds, Transfers transfers);
 
   std::vector<int64_t> Slots() const;  // Of each pipeline rank.
   double Seconds(const std::vector<StageSketch>& stages) &&;

@@ -73,7 +73,7 @@ def test_tensor_parallelism_moves_the_bytes_that_the_paper_counts():
 
 
 def test_only_groups_that_cross_nodes_feel_the_network():
-    layout = {"cluster.nodes": 2, "parallel.tensor": 8}
+    layout = {"cluster.nodes": 2, "parallel.tensor": 8, "parallel.tensor_overlap": False}
     fast, slow = (predict(layout | {"cluster.network_gbit_per_s": rate}) for rate in (400, 25))
     assert slow["time"]["activities"]["tensor"] == pytest.approx(fast["time"]["activities"]["tensor"])
     assert slow["time"]["activities"]["data"] > 10 * fast["time"]["activities"]["data"]
@@ -87,13 +87,86 @@ def test_experts_on_other_nodes_cost_more():
     assert seconds_on("expert", apart, "mixtral-8x7b") > 5 * seconds_on("expert", layout, "mixtral-8x7b")
 
 
-def test_overlap_hides_communication():
+def test_overlap_hides_communication_and_copy_engines_hide_more():
     layout = {"parallel.tensor": 4}
-    assert (
-        0
-        < seconds_on("tensor", layout | {"parallel.tensor_overlap": True})
-        < 0.7 * seconds_on("tensor", layout)
+    by_kernels = seconds_on("tensor", layout | {"parallel.peer_memory": False})
+    assert 0 < seconds_on("tensor", layout) < by_kernels
+    assert by_kernels < 0.7 * seconds_on("tensor", layout | {"parallel.tensor_overlap": False})
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize(("tensor", "tokens"), [(4, 2048), (8, 4096)])
+def test_the_smallest_model_that_overlaps_by_default_gains_by_it(tensor, tokens, precision):
+    settings = {"model.hidden": 2048, "model.heads": 16, "model.kv_heads": 16, "model.ffn_hidden": 5632}
+    settings |= {"model.seq_length": tokens, "parallel.tensor": tensor, "train.precision": precision}
+    default, plain = predict(settings), predict(settings | {"parallel.tensor_overlap": False})
+    assert default["config"]["parallel"]["tensor_overlap"]
+    assert default["step_seconds"] < plain["step_seconds"]
+
+
+def test_context_gathers_of_the_backward_pass_are_hidden():
+    settings = {
+        "parallel.context": 2,
+        "model.vocab": 8,
+        "cluster.nvlink_gb_per_s": 250,
+        "train.global_batch": 4,
+    }
+    # A layer gathers keys and values twice, and scatters their gradients: each time half of 2 x 32 MiB.
+    unhidden = 4 * 3 * 2**25 / (0.8 * 250e9)
+    assert unhidden / 3 < seconds_on("context", settings) < 0.7 * unhidden
+
+
+def test_an_interleaved_pipeline_hides_transfers_that_are_worth_it():
+    settings = {"model.layers": 16, "cluster.nodes": 4, "cluster.gpus_per_node": 1, "parallel.pipeline": 4}
+    settings |= {"parallel.virtual_stages": 4, "model.vocab": 8}
+    unhidden = 64 * 4 * 2**25 / 40e9
+    assert 0 < seconds_on("pipeline", settings) < 0.7 * unhidden
+
+
+def test_offload_moves_the_state_to_the_host_and_takes_its_time():
+    usual, offloaded = (
+        predict({"cluster.gpus_per_node": 1, "optimizer.offload": on}) for on in (False, True)
     )
+    assert offloaded["memory"]["optimizer_bytes"] == usual["memory"]["offloaded_bytes"] == 0
+    assert offloaded["memory"]["offloaded_bytes"] == usual["memory"]["optimizer_bytes"]
+    one_way = offloaded["memory"]["offloaded_bytes"] / (0.8 * 64e9)
+    assert one_way < offloaded["step_seconds"] - usual["step_seconds"] < 1.4 * one_way
+
+
+def test_offloaded_activations_do_not_grow_with_the_layers():
+    def memory(layers, offload):
+        return predict({"model.layers": layers, "train.offload_activations": offload})["memory"]
+
+    kept = memory(12, False)["activation_bytes"] - memory(8, False)["activation_bytes"]
+    assert memory(12, True)["activation_bytes"] - memory(8, True)["activation_bytes"] < 0.02 * kept
+    assert memory(12, True)["offloaded_bytes"] - memory(8, True)["offloaded_bytes"] == pytest.approx(
+        kept, rel=0.02
+    )
+
+
+def test_the_logits_of_a_long_sequence_are_never_whole():
+    settings = {"model.layers": 1, "model.seq_length": 65536, "model.vocab": 2**18}
+    logits = 2 * 65536 * 2**18
+    assert predict(settings)["memory"]["activation_bytes"] < logits / 2
+    assert predict(settings | {"train.loss_chunk_tokens": 65536})["memory"]["activation_bytes"] > logits
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+@pytest.mark.parametrize("schedule", ["zero-bubble", "zb-v"])
+def test_zero_bubble_shortens_the_step_in_little_more_memory(schedule, recompute):
+    settings = {"model.layers": 32, "parallel.pipeline": 4, "parallel.tensor": 2, "train.global_batch": 16}
+    plain, ours = (
+        predict(settings | {"train.recompute": recompute, "parallel.schedule": each})
+        for each in ("1f1b", schedule)
+    )
+    assert ours["step_seconds"] < plain["step_seconds"]
+    assert (
+        ours["time"]["bubble_seconds"]
+        < (0.25 if schedule == "zb-v" else 0.75) * plain["time"]["bubble_seconds"]
+    )
+    # ZB-V has 9 slots of 4 layers. A layer's deferred inputs are made before its kept ones are freed.
+    most = 9 / 8 * 5 / 4 if schedule == "zb-v" else 9 / 8
+    assert ours["memory"]["activation_bytes"] < most * plain["memory"]["activation_bytes"]
 
 
 def test_replicas_communicate_once_a_step():
@@ -102,23 +175,15 @@ def test_replicas_communicate_once_a_step():
     assert short > 2 * seconds_on("data", FAST_LINKS)
 
 
-def test_megatron_reduces_gradients_while_the_pipeline_drains():
-    def four_stages_over_one(efficiency):
-        settings = {
-            "cluster.gpus_per_node": 1,
-            "cluster.network_gbit_per_s": 1,
-            "cluster.efficiency": efficiency,
-        }
-        settings |= {"model.seq_length": 64, "model.vocab": 8, "train.global_batch": 2}
-        four, one = (
-            predict(settings | {"model.layers": n, "parallel.pipeline": n, "cluster.nodes": 2 * n})
-            for n in (4, 1)
-        )
-        return four["step_seconds"] / one["step_seconds"]
-
-    # On so slow a network, a step is its collectives. Stages take turns in mrun, and not in Megatron-LM.
-    assert four_stages_over_one("mrun") == pytest.approx(4, rel=0.02)
-    assert four_stages_over_one("megatron") == pytest.approx(1, rel=0.02)
+def test_gradients_are_reduced_while_the_pipeline_drains():
+    settings = {"cluster.gpus_per_node": 1, "cluster.network_gbit_per_s": 1}
+    settings |= {"model.seq_length": 64, "model.vocab": 8, "train.global_batch": 2}
+    four, one = (
+        predict(settings | {"model.layers": n, "parallel.pipeline": n, "cluster.nodes": 2 * n})
+        for n in (4, 1)
+    )
+    # On so slow a network, a step is its collectives.
+    assert four["step_seconds"] == pytest.approx(one["step_seconds"], rel=0.02)
 
 
 def test_small_gemms_are_less_efficient():
@@ -140,7 +205,7 @@ def test_small_gemms_are_less_efficient():
             "use more `parallel.virtual_stages`",
         ),
         ({"parallel.pipeline": 2, "parallel.stage_layers": "1,3"}, "rank 1 has the most work"),
-        ({"parallel.tensor": 8}, "set `parallel.tensor_overlap`"),
+        ({"parallel.tensor": 8, "parallel.tensor_overlap": False}, "set `parallel.tensor_overlap`"),
         ({"train.recompute": "full"}, "every layer runs forward twice"),
         ({"cluster.nodes": 8, "cluster.network_gbit_per_s": 25}, "data-parallel communication"),
         ({"train.global_batch": 2048}, "`mplan tune` tries other micro-batches"),
@@ -163,7 +228,7 @@ def test_the_trace_holds_the_simulated_step(tmp_path):
         if event["ph"] == "X":
             tracks[event["pid"], event["tid"]].append(event)
     names = {(event["pid"], event["tid"]): event["args"]["name"] for event in events if event["ph"] == "M"}
-    assert {names[track] for track in tracks} == {"blocks", "stream 0", "stream 1", "stream 2"}
+    assert {names[track] for track in tracks} == {"blocks", *(f"stream {n}" for n in range(4))}
     for slices in tracks.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(slices))
     end = max(slices[-1]["ts"] + slices[-1]["dur"] for slices in tracks.values())

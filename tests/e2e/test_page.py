@@ -98,7 +98,7 @@ def test_the_timeline_zooms_and_names_its_blocks(show):
     page.hover("#timeline", position={"x": 68, "y": 10})
     assert "Pipeline rank 0: stage 0 forward, micro-batch 0" in page.inner_text("#timeline-note")
     page.hover("#timeline", position={"x": 68, "y": 90})
-    assert page.inner_text("#timeline-note") == "Pipeline rank 3: idle"
+    assert page.inner_text("#timeline-note").startswith("Pipeline rank 3: stage 7 gather weights")
     page.fill("#zoom", "1")
     page.fill("#pan", "0.5")
     page.hover("#timeline", position={"x": 68, "y": 10})

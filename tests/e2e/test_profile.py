@@ -57,7 +57,7 @@ def test_each_rank_writes_a_trace(tmp_path):
     options = [plan, "--device", "cpu", "--profile", "--trace"]
     output = run("mrun", *options, tmp_path / "t.json", "--local").stdout
     assert output.count("by kind") == 1
-    waits = [span["dur"] for span in spans(tmp_path / "t.json") if span["cat"] in {"transfer", "collective"}]
+    waits = [span["dur"] for span in spans(tmp_path / "t.json") if span["cat"] == "collective"]
     assert shares(output)[1] == pytest.approx(sum(waits), abs=0.01 * sum(shares(output)))
     run("mrun", *options, tmp_path / "alone.json", "--rehearse", 1)
     first, last, alone = (
@@ -66,6 +66,26 @@ def test_each_rank_writes_a_trace(tmp_path):
     assert "transfer" in first
     assert "cross_entropy" in set(last) - set(first)
     assert alone == last
+
+
+def test_a_rehearsal_with_links_takes_the_time_of_its_transfers(tmp_path, device):
+    layout = {
+        "cluster.gpus_per_node": 4,
+        "parallel.pipeline": 2,
+        "parallel.tensor": 2,
+        "train.precision": "bf16",
+    }
+    plan = compile_plan(
+        tmp_path, TINY_LLAMA | layout | {"parallel.tensor_overlap": True, "cluster.nvlink_gb_per_s": 0.001}
+    )
+    expected = json.loads(run("mplan", "explain", "--json", plan).stdout)["stages"][0]
+    assert expected["rehearsal_with_links_seconds"] > 10 * expected["rehearsal_seconds"]
+    output = run("mrun", plan, "--device", device, "--rehearse", 0, "--links").stdout
+    # No machine can be too fast for this.
+    assert (
+        float(re.search(r"^step +(\S+) s", output, re.M)[1]) > 0.9 * expected["rehearsal_with_links_seconds"]
+    )
+    assert "--rehearse" in run("mrun", plan, "--links", status=2).stderr
 
 
 @pytest.mark.parametrize(

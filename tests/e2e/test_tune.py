@@ -46,6 +46,7 @@ MEASURED = {
 
 # So that no result depends on the machine's load.
 UNLIMITED = "--time-limit=0"
+NO_OFFLOAD = "--pin=optimizer.offload,train.offload_activations"
 
 
 def tune(config, *arguments, folder):
@@ -60,23 +61,22 @@ def spare_bytes(memory):
 
 
 def every_layout():
-    schedules = [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 2)]
+    schedules = [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 2), ("zb-v", 2)]
     for tensor, context, pipeline, micro_batch in itertools.product([1, 2, 4], repeat=4):
         if tensor * context * pipeline not in range(micro_batch, 5):
             continue
         for (schedule, chunks), overlap, fsdp, recompute in itertools.product(
-            schedules[: 3 if pipeline > 1 else 1],
+            schedules[: {1: 1, 2: 4, 4: 2}[pipeline]],
             {False, tensor > 1},
             {False, pipeline < 4},
             ["none", "selective", "auto", "full"],
         ):
-            if schedule != "zero-bubble" or recompute == "none":
-                parallel = {"tensor": tensor, "context": context, "pipeline": pipeline, "schedule": schedule}
-                parallel |= {"virtual_stages": chunks, "tensor_overlap": overlap, "fsdp": fsdp}
-                yield {f"parallel.{key}": value for key, value in parallel.items()} | {
-                    "train.micro_batch": micro_batch,
-                    "train.recompute": recompute,
-                }
+            parallel = {"tensor": tensor, "context": context, "pipeline": pipeline, "schedule": schedule}
+            parallel |= {"virtual_stages": chunks, "tensor_overlap": overlap, "fsdp": fsdp}
+            yield {f"parallel.{key}": value for key, value in parallel.items()} | {
+                "train.micro_batch": micro_batch,
+                "train.recompute": recompute,
+            }
 
 
 def explain_each(config, layouts):
@@ -85,8 +85,11 @@ def explain_each(config, layouts):
 
 
 def assert_wins_exhaustive_search(folder, settings, layouts):
+    layouts = list(layouts)
     config = write_config(folder, settings)
     reports = explain_each(config, layouts)
+    if "cluster.gpu_memory_gib" in settings:
+        reports += explain_each(config, [each | {"optimizer.offload": True} for each in layouts])
     fitting = [report for report in reports if spare_bytes(report["memory"]) >= 2**30]
     assert len(reports) > 150
     assert (len(fitting) < len(reports)) == ("cluster.gpu_memory_gib" in settings)
@@ -188,12 +191,30 @@ def test_fsdp_is_chosen_where_it_spares_a_split_and_dropped_where_it_costs(tmp_p
 def test_small_memory_options_are_only_suggested(gib, options, tmp_path):
     one_gpu = {"cluster.nodes": 1, "cluster.gpus_per_node": 1, "cluster.gpu_memory_gib": gib}
     config = write_config(tmp_path, SMALL | one_gpu)
-    refusal = run("mplan", "tune", config, UNLIMITED, "-o", tmp_path / "best.toml", status=1).stderr
+    refusal = run(
+        "mplan", "tune", config, UNLIMITED, NO_OFFLOAD, "-o", tmp_path / "best.toml", status=1
+    ).stderr
     assert not (tmp_path / "best.toml").exists()
     suggested = re.search("a layout fits with `(.*)`, which changes the numerics", refusal)[1].split()
     assert suggested.count("--set") == options
-    run("mplan", "tune", config, UNLIMITED, *suggested)
-    run("mplan", "tune", config, UNLIMITED, *suggested[:-2], status=1)
+    run("mplan", "tune", config, UNLIMITED, NO_OFFLOAD, *suggested)
+    run("mplan", "tune", config, UNLIMITED, NO_OFFLOAD, *suggested[:-2], status=1)
+
+
+def test_offload_is_chosen_and_offered_where_nothing_else_fits(tmp_path):
+    one_gpu = {"cluster.nodes": 1, "cluster.gpus_per_node": 1, "cluster.gpu_memory_gib": 6.3}
+    config = write_config(tmp_path, SMALL | one_gpu)
+    assert "`--set optimizer.offload=true` fits" in run("mplan", "check", config, status=1).stderr
+    assert tune(config, folder=tmp_path)[1]["config"]["optimizer"]["offload"]
+    long = one_gpu | {
+        "model.layers": 40,
+        "model.hidden": 256,
+        "model.ffn_hidden": 512,
+        "model.seq_length": 2**17,
+    }
+    config = write_config(tmp_path, SMALL | long)
+    assert "`--set train.offload_activations=true" in run("mplan", "check", config, status=1).stderr
+    assert tune(config, folder=tmp_path)[1]["config"]["train"]["offload_activations"]
 
 
 PACKED = {"data.documents.end_token": 1, "data.documents.reset_attention": True}
@@ -268,7 +289,7 @@ def test_experts_counted_by_rank_stay_as_many(tmp_path):
     before, (_, winner) = explain(config), tune(config, folder=tmp_path)
     assert winner["config"]["parallel"]["expert"] != before["config"]["parallel"]["expert"]
     assert winner["config"]["model"] == before["config"]["model"]
-    text, smallest = tune(config, "--fewest-nodes", folder=tmp_path)
+    text, smallest = tune(config, "--fewest-nodes", NO_OFFLOAD, folder=tmp_path)
     assert "  on 2 nodes\n" in text
     assert (smallest["world_size"], smallest["parameters"]) == (2, before["parameters"])
 
@@ -340,10 +361,13 @@ def test_the_fewest_nodes_are_the_fewest(tmp_path):
     config = write_config(
         tmp_path, SMALL | {"model.layers": 12, "cluster.gpu_memory_gib": 4.8, "cluster.nodes": 1}
     )
-    nodes = tune(config, "--fewest-nodes", folder=tmp_path)[1]["config"]["cluster"]["nodes"]
+    nodes = tune(config, "--fewest-nodes", NO_OFFLOAD, folder=tmp_path)[1]["config"]["cluster"]["nodes"]
     assert nodes > 2
     for fewer in range(1, nodes):
-        assert "layouts fits" in run("mplan", "tune", config, f"--set=cluster.nodes={fewer}", status=1).stderr
+        assert (
+            "layouts fits"
+            in run("mplan", "tune", config, NO_OFFLOAD, f"--set=cluster.nodes={fewer}", status=1).stderr
+        )
 
 
 def test_refusals(tmp_path):

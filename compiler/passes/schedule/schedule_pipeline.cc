@@ -1,9 +1,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
+#include <map>
 #include <ranges>
 #include <utility>
 
+#include "compiler/cost/pipeline_time.h"
 #include "compiler/ir/uses.h"
 #include "compiler/passes/passes.h"
 #include "compiler/pipeline/calls.h"
@@ -53,13 +56,13 @@ class StageWriter {
     if (!merged) blocks.backward.compute = Compute(graph.code, "B", "backward");
     blocks.weights.compute = Compute(graph.code, "W", "weight gradients");
     blocks.forward.receive =
-        Transfers("receive input", graph.inputs, &Crossing::value, /*sends=*/false, stage_ - 1);
+        Messages("receive input", graph.inputs, &Crossing::value, /*sends=*/false, stage_ - 1);
     blocks.forward.send =
-        Transfers("send output", graph.outputs, &Crossing::value, /*sends=*/true, stage_ + 1);
+        Messages("send output", graph.outputs, &Crossing::value, /*sends=*/true, stage_ + 1);
     blocks.backward.receive =
-        Transfers("receive gradient", graph.outputs, &Crossing::gradient, /*sends=*/false, stage_ + 1);
+        Messages("receive gradient", graph.outputs, &Crossing::gradient, /*sends=*/false, stage_ + 1);
     blocks.backward.send =
-        Transfers("send gradient", graph.inputs, &Crossing::gradient, /*sends=*/true, stage_ - 1);
+        Messages("send gradient", graph.inputs, &Crossing::gradient, /*sends=*/true, stage_ - 1);
     blocks.gather = Once(gathers, "gather weights");
     blocks.backward.reduce = Once(reductions, "reduce gradients");
     blocks.weights.reduce = Once(late_reductions, "reduce weight gradients");
@@ -121,8 +124,8 @@ class StageWriter {
     return program_.blocks_size() - 1;
   }
 
-  std::vector<int> Transfers(const std::string& name, const std::vector<Crossing>& crossings,
-                             TensorId Crossing::* part, bool sends, int peer_stage) {
+  std::vector<int> Messages(const std::string& name, const std::vector<Crossing>& crossings,
+                            TensorId Crossing::* part, bool sends, int peer_stage) {
     std::vector<int> blocks;
     for (const Crossing& crossing : crossings) {
       if (crossing.*part == kNoTensor) continue;
@@ -184,6 +187,37 @@ Endings AddState(const Module& module, PipelineRank& rank, pb::Program& program)
   return endings;
 }
 
+// Overlap may take a slot more, so it must gain something.
+Transfers FasterTransfers(const Module& module, int micro_batches,
+                          const std::function<std::vector<std::vector<Call>>(Transfers)>& calls_of) {
+  constexpr double kLeastGain = 1.002;
+  const Hardware hardware = DataSheetOf(module.plan);
+  BlockTimer timer(module.plan, hardware);
+  std::map<const pb::Block*, double> seconds;
+  std::vector<RankWork> ranks(module.plan.programs_size());
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    ranks[rank].messages =
+        MessagesOf(module.tensors.table(), module.plan.programs(rank), rank, timer.network());
+    // The first and the last micro-batch are timed as any other, which is close enough.
+    ranks[rank].time_block = [&, rank](int index, Variant variant) {
+      const pb::Block& block = module.plan.programs(rank).blocks(index);
+      const auto [entry, is_new] = seconds.try_emplace(&block);
+      if (is_new)
+        entry->second =
+            timer.Time(module.tensors.table(), block, RunsOnce(block) ? variant : Variant{}).seconds;
+      return BlockTime{.seconds = entry->second};
+    };
+  }
+  const auto step_seconds = [&](Transfers transfers) {
+    std::vector<std::vector<Call>> calls = calls_of(transfers);
+    for (size_t rank = 0; rank < ranks.size(); ++rank) ranks[rank].calls = std::move(calls[rank]);
+    return PlayStep(ranks, micro_batches, hardware.efficiencies).seconds;
+  };
+  return step_seconds(Transfers::kOverlapped) * kLeastGain < step_seconds(Transfers::kBlocking)
+             ? Transfers::kOverlapped
+             : Transfers::kBlocking;
+}
+
 }  // namespace
 
 void SchedulePipeline(Module& module) {
@@ -206,13 +240,24 @@ void SchedulePipeline(Module& module) {
   for (int rank = 0; rank < parallel.pipeline; ++rank)
     endings[rank] = AddState(module, module.ranks[rank], *module.plan.mutable_programs(rank));
 
-  const auto add = [&](bool trains, int count) {
-    auto calls = trains ? CallsOf(parallel, TrainingOrder(parallel, count), training, count)
-                        : CallsOf(parallel, EvaluationOrder(parallel, count), evaluation, count);
+  const auto calls_of = [&](bool trains, int count, Transfers transfers) {
+    auto calls = trains ? CallsOf(parallel, TrainingOrder(parallel, count), training, count, transfers)
+                        : CallsOf(parallel, EvaluationOrder(parallel, count), evaluation, count, transfers);
     for (int rank = 0; rank < parallel.pipeline; ++rank) {
-      pb::Program& program = *module.plan.mutable_programs(rank);
       const int ending = trains ? endings[rank].update : endings[rank].evaluation;
       if (ending != kNoBlock) EndWith(ending, count, calls[rank]);
+    }
+    return calls;
+  };
+  const Transfers transfers =
+      MayOverlapTransfers(parallel)
+          ? FasterTransfers(module, *counts.rbegin(),
+                            [&](Transfers how) { return calls_of(true, *counts.rbegin(), how); })
+          : Transfers::kBlocking;
+  const auto add = [&](bool trains, int count) {
+    const auto calls = calls_of(trains, count, trains ? transfers : Transfers::kBlocking);
+    for (int rank = 0; rank < parallel.pipeline; ++rank) {
+      pb::Program& program = *module.plan.mutable_programs(rank);
       AddSchedule(calls[rank], count, trains ? *program.mutable_training() : *program.mutable_evaluation(),
                   program);
     }

@@ -16,6 +16,7 @@ struct Pipeline {
   int group = 1;
   bool zero_bubble = false;
   int micro_batches = 1;
+  Transfers transfers = Transfers::kBlocking;
 
   std::string Name() const {
     return fmt::format("{} ranks, {} chunks, groups of {}, {} micro-batches{}", ranks, chunks, group,
@@ -40,7 +41,7 @@ struct Pipeline {
             std::pair(std::vector{blocks + 2}, std::vector{blocks + 3});
       blocks += 4;
     }
-    return CallsOf(parallel, TrainingOrder(parallel, micro_batches), stages, micro_batches);
+    return CallsOf(parallel, TrainingOrder(parallel, micro_batches), stages, micro_batches, transfers);
   }
 
   // The forward passes before a rank's first backward pass ends, by the schedules' papers.
@@ -70,6 +71,10 @@ std::vector<Pipeline> Pipelines() {
               {.ranks = ranks, .chunks = chunks, .group = group, .micro_batches = micro_batches});
       }
     }
+  }
+  for (Pipeline pipeline : std::vector(pipelines)) {
+    pipeline.transfers = Transfers::kOverlapped;
+    if (pipeline.chunks > 1 || pipeline.zero_bubble) pipelines.push_back(pipeline);
   }
   return pipelines;
 }

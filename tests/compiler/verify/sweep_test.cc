@@ -81,6 +81,8 @@ std::string RandomLayout(Dice& dice) {
   set("train.loss_chunk_tokens", dice.Of({8, 24, 8192, 8192}));
   set("train.offload_activations", dice.OneIn(4));
   set("optimizer.offload", dice.OneIn(4));
+  // On a slow GPU, transfers are not worth overlapping.
+  set("cluster.gpu_tflops", dice.Of({0.001, 1000.0}));
   set("train.eval_steps", dice.Of({0, 2}));
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
