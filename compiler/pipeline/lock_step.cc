@@ -127,8 +127,8 @@ class LockStep {
       return BesidePass(task.phase == Phase::kForward ? previous_pass : made);
     // One that goes from the first rank round to the last may be needed many ticks later, and would hold its
     // sender's slot until then.
-    const bool goes_round = task.phase == Phase::kBackward && RankOf(sender) == 0 &&
-                            parallel_.schedule == PipelineSchedule::kInterleaved;
+    const bool goes_round =
+        task.phase == Phase::kBackward && RankOf(sender) == 0 && !parallel_.DefersWeightGradients();
     return BeforePass(goes_round ? made : now_);
   }
 

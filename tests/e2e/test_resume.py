@@ -77,6 +77,8 @@ LAYOUTS = {
             (3, {"pipeline": 3, "stage_layers": [1, 2, 1]}),
             (4, {"optimizer_instances": 2, "bucket_elements": 3000}),
             (4, {"fsdp": True, "pipeline": 2, "bucket_elements": 3000}),
+            (2, {"pipeline": 2, "schedule": "zb-v", "optimizer.offload": True}),
+            (2, {"fsdp": True, "optimizer.offload": True, "bucket_elements": 3000}),
             (4, {"tensor": 2, "sequence": False, "distributed_optimizer": False}),
             (1, {}),
         ],
@@ -106,7 +108,9 @@ def test_each_step_may_have_another_layout(tmp_path, model):
     settings |= {"train.steps": len(layouts), "checkpoint.interval": 1, "checkpoint.keep": 0}
     unbroken = train_in(tmp_path / "unbroken", settings, dump=True)
     for step, (gpus, keys) in enumerate(layouts, start=1):
-        layout = {"cluster.gpus_per_node": gpus} | {f"parallel.{key}": value for key, value in keys.items()}
+        layout = {"cluster.gpus_per_node": gpus} | {
+            k if "." in k else f"parallel.{k}": v for k, v in keys.items()
+        }
         moved = train_in(tmp_path / "moved", settings | layout, "--local", "--stop-after", step)
         ours, expected = (path_of(tmp_path / side / "saves", step) for side in ("moved", "unbroken"))
         assert_close(tensors_of(ours), unbroken.tensors("weights", step))
@@ -114,6 +118,26 @@ def test_each_step_may_have_another_layout(tmp_path, model):
             assert_close(tensors_of(ours, role), tensors_of(expected, role))
     assert moved.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-4)
     assert f"changed cluster.gpus_per_node: {layouts[-2][0]} -> {layouts[-1][0]}" in moved.output
+
+
+@pytest.mark.parametrize("precision", ["fp8", "fp16"])
+def test_offload_changes_no_bit_and_may_come_and_go(tmp_path, device, precision):
+    settings = SAVING | {"train.precision": precision, "train.steps": 6, "train.deterministic": True}
+    if precision == "fp16":
+        settings["optimizer.loss_scale.initial"] = 2**20
+    # Offload makes small buckets, and the norm's rounding follows them.
+    settings |= {"cluster.gpus_per_node": 2, "parallel.bucket_elements": 3000}
+    arguments = ["--local", "--share-gpu"] if device == "cuda" else ["--local"]
+    offload = {"optimizer.offload": True, "train.offload_activations": True}
+    plain = train_in(tmp_path / "plain", settings, *arguments, device=device)
+    for stop, keys in ((2, offload), (3, {}), (6, offload)):
+        moved = train_in(tmp_path / "moved", settings | keys, *arguments, "--stop-after", stop, device=device)
+    assert "of pinned host memory" in moved.output
+    assert without_times(moved.steps) == without_times(plain.steps)
+    for role in ("weights", "mean", "variance"):
+        np.testing.assert_equal(
+            *(tensors_of(path_of(tmp_path / side / "saves", 6), role) for side in ("moved", "plain"))
+        )
 
 
 def test_sharded_16_bit_weights_resume_bit_for_bit(tmp_path, device):

@@ -52,9 +52,9 @@ def layout(gpus, **parallel):
 LAYOUTS = {
     "recomputed": MOE | {"train.recompute": "full"},
     "tensor": MOE | layout(2, tensor=2, tensor_overlap=True, expert_tensor=1),
-    "tensor-without-sequence": DENSE | layout(4, tensor=4, sequence=False),
+    "tensor-without-sequence": DENSE | layout(4, tensor=4, sequence=False) | {"train.loss_chunk_tokens": 8},
     "pipeline": MOE | layout(4, pipeline=2, virtual_stages=2) | {"train.recompute": "selective"},
-    "experts": MOE | layout(4, expert=2, pipeline=2, schedule="zero-bubble"),
+    "experts": MOE | layout(4, expert=2, pipeline=2, schedule="zb-v"),
     "context": MOE | layout(4, tensor=2, context=2, expert=4, expert_tensor=1),
 }
 

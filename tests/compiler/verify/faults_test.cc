@@ -527,13 +527,6 @@ TEST_F(Faults, ASlotReusedTooEarly) {
     if (call.micro_batch() == 3) call.set_slot(0);
   }
   Expect(
-      "on rank 0, block `stage 0 forward` of micro-batch 3 races with block `stage 0 send output` of "
-      "micro-batch 2");
-  // Even once that send has ended.
-  StoredCalls& calls = UnfoldTraining(plan(), first());
-  const int forward = CallOf(first(), "stage 0 forward", 3);
-  calls[forward].add_after(forward - CallOf(first(), "stage 0 send output", 2));
-  Expect(
       "on rank 0, op .* of block `stage 0 (backward|send output)` reads `.*`, which was never written for "
       "this micro-batch");
 }
