@@ -212,9 +212,12 @@ void KeyTable::DeclareCommunication() {
       .Between(1, 1e13)
       .KnownAs("ddp_bucket_size bucket_size");
   Add("parallel.peer_memory", parallel.peer_memory,
-      "Let copy engines write to the memory of a node's other GPUs, as `tensor_overlap`'s all-gathers then "
-      "do.")
-      .Default(true);
+      "Let copy engines run all-gathers, by writing to the memory of the node's other GPUs.")
+      .Default(true)
+      .Needs({"`parallel.tensor_overlap`",
+              {"parallel.tensor_overlap", "parallel.tensor"},
+              [&parallel] { return parallel.tensor_overlap && parallel.tensor > 1; }},
+             false);
   Add("parallel.timeout_seconds", parallel.timeout_seconds,
       "Seconds to wait for a collective, or for the ranks to meet.")
       .Default(600.0)

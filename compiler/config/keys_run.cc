@@ -105,6 +105,12 @@ void KeyTable::DeclareTraining() {
       "Keep the layers' activations in host memory between the forward and the backward pass.")
       .Changes(Effect::kNone)
       .Default(false)
+      .Needs({"a stage of several layers",
+              {"model.layers", "parallel.pipeline", "parallel.virtual_stages"},
+              [this] {
+                return !spec_.parallel.stage_layers.empty() || spec_.model.layers > spec_.parallel.Stages();
+              }},
+             false)
       .KnownAs("cpu_offloading cpu_offloading_activations activation_offloading");
   Add("train.loss_chunk_tokens", train.loss_chunk_tokens,
       "The most tokens whose logits exist at once. The output layer and the loss run in chunks of so many.")

@@ -84,6 +84,7 @@ std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on
   const Settings sparse = With(dense, {experts, Set("model.moe.top_k", 2 * n), "model.moe.balance_loss=0.1"});
   // Rounding adds up over the layers. The rate keeps the second step's weights, and so its gradients, close.
   const Settings narrow = With(dense, {"model.layers=2", "train.precision=bf16", "optimizer.lr=1e-4"});
+  const std::string overlap = "parallel.tensor_overlap=true";
   const int64_t wide = WideGroupFor(world);
   // A whole node's exchange is where NCCL needs most memory.
   const int64_t node = ranks_per_node > 1 ? ranks_per_node : n;
@@ -105,7 +106,9 @@ std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on
        {"optimizer.offload=true", "train.offload_activations=true", "parallel.bucket_elements=20000"},
        kBf16Tolerance},
       {Kind::kLayout, "tensor", n, dense, {tensor, "parallel.sequence=false"}},
-      {Kind::kLayout, "tensor overlap", n, dense, {tensor, "parallel.tensor_overlap=true"}},
+      {Kind::kLayout, "tensor overlap", n, dense, {tensor, overlap, "parallel.peer_memory=false"}},
+      // So small a model takes copy engines only where its link is said to be slow.
+      {Kind::kLayout, "peer memory", n, dense, {tensor, overlap, "cluster.nvlink_gb_per_s=0.01"}},
       {Kind::kLayout, "sequence in bf16", n, narrow, {tensor}, kBf16Tolerance},
       {Kind::kLayout, "chunked loss", n, dense, {tensor, "train.loss_chunk_tokens=24"}},
       {Kind::kLayout, "pipeline", n, dense, {pipeline}},

@@ -88,7 +88,7 @@ def test_experts_on_other_nodes_cost_more():
 
 
 def test_overlap_hides_communication_and_copy_engines_hide_more():
-    layout = {"parallel.tensor": 4}
+    layout = {"parallel.tensor": 8}
     by_kernels = seconds_on("tensor", layout | {"parallel.peer_memory": False})
     assert 0 < seconds_on("tensor", layout) < by_kernels
     assert by_kernels < 0.7 * seconds_on("tensor", layout | {"parallel.tensor_overlap": False})
@@ -102,6 +102,11 @@ def test_the_smallest_model_that_overlaps_by_default_gains_by_it(tensor, tokens,
     default, plain = predict(settings), predict(settings | {"parallel.tensor_overlap": False})
     assert default["config"]["parallel"]["tensor_overlap"]
     assert default["step_seconds"] < plain["step_seconds"]
+
+
+def test_copy_engines_are_left_out_where_they_would_lose():
+    default, without = (predict({"parallel.tensor": 2, "parallel.peer_memory": on}) for on in (True, False))
+    assert default["step_seconds"] <= without["step_seconds"]
 
 
 def test_context_gathers_of_the_backward_pass_are_hidden():

@@ -294,7 +294,13 @@ FEATURES |= {
 
 
 def layout(gpus, keys):
-    return {"cluster.gpus_per_node": gpus} | {k if "." in k else f"parallel.{k}": v for k, v in keys.items()}
+    # On a link so slow, even a tiny model's gathers go to the copy engines.
+    slow = {"cluster.nvlink_gb_per_s": 0.01} if keys.get("tensor_overlap") else {}
+    return (
+        slow
+        | {"cluster.gpus_per_node": gpus}
+        | {k if "." in k else f"parallel.{k}": v for k, v in keys.items()}
+    )
 
 
 def random_layout(seed, folder):

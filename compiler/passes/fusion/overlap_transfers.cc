@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "compiler/cost/kernels.h"
+#include "compiler/cost/network.h"
 #include "compiler/ir/uses.h"
 #include "compiler/ops/ops.h"
 #include "compiler/passes/fusion/sink_gemms.h"
@@ -26,7 +28,11 @@ class Overlapper {
              (op.kind() == pb::Collective::ALL_GATHER || op.kind() == pb::Collective::REDUCE_SCATTER);
     };
     const auto can_overlap = [&](const Instruction& next) { return Chunks(next) > 1 || is_of_context(next); };
-    for (const size_t hidden : SinkGemms(tensors_, code, can_overlap)) {
+    // A GEMM's inputs live for as long as it is put off, so it comes from no further back than a layer has
+    // GEMMs. With FSDP in a pipeline, a late gradient would hold its whole pass up.
+    const ParallelSpec& parallel = module_.spec.parallel;
+    const int most_back = parallel.fsdp && parallel.pipeline > 1 ? 1 : 6;
+    for (const size_t hidden : SinkGemms(tensors_, code, most_back, can_overlap)) {
       if (is_of_context(code[hidden])) code[hidden].op.set_stream(kContextStream);
     }
   }
@@ -97,10 +103,23 @@ class Overlapper {
     return instruction;
   }
 
+  // They spare the GEMMs beside the `hidden` chunks a slowdown, for a copy of the rank's own share.
+  bool CopyEnginesWin(const Instruction& transfer, int64_t hidden) const {
+    const pb::Collective& op = transfer.op.collective();
+    if (!has_peer_memory_ || op.kind() != pb::Collective::ALL_GATHER) return false;
+    const auto chunks = static_cast<double>(Chunks(transfer));
+    const double spared = hardware_.efficiencies.interference *
+                          network_.Seconds(tensors_.table(), transfer.op) * static_cast<double>(hidden) /
+                          chunks;
+    KernelShape copy;
+    copy.cost = CostClass::kMemoryBound;
+    copy.bytes = 2 * static_cast<double>(SpanBytes(tensors_.tensor(op.x()))) / chunks;
+    return spared > chunks * FormulaSeconds(copy, hardware_);
+  }
+
   void AppendTransfer(const Instruction& transfer, bool is_awaited_by_chunk, Code& code) {
     const int64_t chunks = Chunks(transfer);
-    const bool by_copy_engines =
-        has_peer_memory_ && transfer.op.collective().kind() == pb::Collective::ALL_GATHER;
+    const bool by_copy_engines = CopyEnginesWin(transfer, is_awaited_by_chunk ? chunks - 1 : chunks);
     if (!is_awaited_by_chunk && !by_copy_engines) {
       pb::Op& op = code.emplace_back(transfer).op;
       op.set_stream(kTensorStream);
@@ -126,6 +145,8 @@ class Overlapper {
   Module& module_;
   Tensors& tensors_;
   bool has_peer_memory_;
+  Hardware hardware_ = DataSheetOf(module_.plan);
+  Network network_{module_.plan, hardware_};
 };
 
 }  // namespace

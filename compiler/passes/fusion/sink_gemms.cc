@@ -8,9 +8,6 @@
 namespace mplan {
 namespace {
 
-// A GEMM's inputs live for as long as it is put off, so it comes from no further back than a layer has GEMMs.
-constexpr int kMostGemmsBack = 6;
-
 struct Access {
   uint32_t buffer = 0;
   int64_t begin = 0;
@@ -63,10 +60,10 @@ bool TrySink(std::span<Node> nodes) {
   return true;
 }
 
-void Hide(std::vector<Node>& nodes, size_t place) {
+void Hide(std::vector<Node>& nodes, size_t place, int most_back) {
   const Instruction& transfer = *nodes[place].instruction;
   int gemms = 0;
-  for (size_t earlier = place; earlier-- > 0 && gemms < kMostGemmsBack;) {
+  for (size_t earlier = place; earlier-- > 0 && gemms < most_back;) {
     const Instruction& other = *nodes[earlier].instruction;
     // Later passes count on the forward pass going layer by layer.
     if (other.phase != transfer.phase || (other.phase == Phase::kForward && other.layer != transfer.layer))
@@ -79,13 +76,13 @@ void Hide(std::vector<Node>& nodes, size_t place) {
 
 }  // namespace
 
-std::vector<size_t> SinkGemms(const Tensors& tensors, Code& code,
+std::vector<size_t> SinkGemms(const Tensors& tensors, Code& code, int most_back,
                               const std::function<bool(const Instruction&)>& is_transfer) {
   std::vector<Node> nodes;
   nodes.reserve(code.size());
   for (Instruction& instruction : code) {
     nodes.push_back({.instruction = &instruction, .accesses = AccessesOf(tensors, instruction.op)});
-    if (is_transfer(instruction)) Hide(nodes, nodes.size() - 1);
+    if (is_transfer(instruction)) Hide(nodes, nodes.size() - 1, most_back);
   }
   Code reordered;
   reordered.reserve(code.size());

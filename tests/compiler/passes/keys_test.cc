@@ -130,7 +130,8 @@ void AddLayout(std::vector<Case>& cases) {
        {"net", "Socket"},
        {"timeout_seconds", "5"}});
   const std::string layout = cluster + "parallel.tensor=2 parallel.context=2 parallel.pipeline=2 ";
-  Add(cases, layout + "parallel.tensor_overlap=true", "parallel", {{"peer_memory", "false"}});
+  Add(cases, layout + "parallel.tensor_overlap=true cluster.nvlink_gb_per_s=0.01", "parallel",
+      {{"peer_memory", "false"}});
   Add(cases, layout, "parallel",
       {{"sequence", "false"},
        {"tensor_overlap", "true"},

@@ -83,6 +83,8 @@ std::string RandomLayout(Dice& dice) {
   set("optimizer.offload", dice.OneIn(4));
   // On a slow GPU, transfers are not worth overlapping.
   set("cluster.gpu_tflops", dice.Of({0.001, 1000.0}));
+  // Only on a slow link are copy engines worth it.
+  set("cluster.nvlink_gb_per_s", dice.Of({0.01, 450.0}));
   set("train.eval_steps", dice.Of({0, 2}));
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
@@ -319,7 +321,7 @@ INSTANTIATE_TEST_SUITE_P(
         "model.layers=2 train.global_batch=2 optimizer.offload=true train.offload_activations=true "
         "train.recompute=full",
         "cluster.gpus_per_node=8 parallel.tensor=2 parallel.pipeline=2 parallel.tensor_overlap=true "
-        "model.tie_embeddings=true model.bias=true train.global_batch=6",
+        "model.tie_embeddings=true model.bias=true train.global_batch=6 cluster.nvlink_gb_per_s=0.01",
         "cluster.gpus_per_node=4 parallel.context=2 parallel.optimizer_instances=2 model.layers=1 "
         "parallel.bucket_elements=3000 train.precision=fp32 train.eval_steps=1",
         "cluster.gpus_per_node=4 parallel.tensor=2 parallel.sequence=false model.kv_heads=1 model.layers=1 "

@@ -134,7 +134,8 @@ TEST_F(Cluster, StopsOnTcpOnlyBesideALiveCard) {
 }
 
 TEST_F(Cluster, ChecksPeerMemoryAgainstNcclsKernels) {
-  const std::string layout = "cluster.gpus_per_node=2 parallel.tensor=2 parallel.tensor_overlap=true ";
+  const std::string layout =
+      "cluster.gpus_per_node=2 parallel.tensor=2 parallel.tensor_overlap=true cluster.nvlink_gb_per_s=0.01 ";
   FakeNccl nccl("", progress_);
   const auto finding = [&](const std::string& more) {
     return Connect(layout + more, nccl).groups[pb::TENSOR].peer_memory;
