@@ -45,6 +45,8 @@ std::vector<Change> Simplifications(const Spec& spec) {
 std::vector<Ladder> SingleChanges(const Spec& spec) {
   std::vector<Ladder> ladders = {{{"train.recompute=selective"}, {"train.recompute=auto"}}};
   for (const Change& change : Simplifications(spec)) ladders.push_back({change});
+  if (spec.parallel.tensor_overlap)
+    ladders.push_back({{"parallel.peer_memory=false"}, {"parallel.tensor_overlap=false"}});
   if (!spec.parallel.fsdp) {
     Change fsdp = {"parallel.fsdp=true"};
     if (!spec.parallel.distributed_optimizer) fsdp.emplace_back("parallel.distributed_optimizer=true");
@@ -104,6 +106,8 @@ void AddFirstThatFits(const ConfigSource& source, const Spec& spec, const Ladder
     if (!FitsWithMargin(plan)) continue;
     hints.push_back(
         fmt::format("`--set {}` fits, in {}", fmt::join(change, " --set "), FormatBytes(NeededBytes(plan))));
+    if (const int64_t offloaded = OffloadedBytes(plan); offloaded > 0)
+      hints.back() += fmt::format(" and {} of each node's host memory", FormatBytes(offloaded));
     return;
   }
 }

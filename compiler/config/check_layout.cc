@@ -198,7 +198,7 @@ void CheckSchedule(Review& review) {
                             parallel.pipeline > 1 ? "parallel.virtual_stages" : "parallel.pipeline"},
                    .message = "the ZB-V schedule runs two chunks on each of several pipeline ranks",
                    .hints = {parallel.pipeline > 1
-                                 ? "leave `parallel.virtual_stages` out, or set it to 2"
+                                 ? "set `parallel.virtual_stages` to 2"
                                  : "raise `parallel.pipeline`, or set `parallel.schedule` to \"1f1b\""}});
     review.Doubt("parallel.virtual_stages");
   } else if (chunked && parallel.pipeline == 1) {

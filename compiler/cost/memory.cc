@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "schema/host_memory.h"
 #include "schema/kernel_support.h"
 #include "schema/nccl_memory.h"
+#include "schema/rank.h"
 #include "schema/state.h"
 #include "support/units.h"
 
@@ -50,8 +52,16 @@ int64_t NeededBytes(const pb::Plan& plan) {
 
 bool Fits(const pb::Plan& plan) { return NeededBytes(plan) <= static_cast<int64_t>(plan.device_bytes()); }
 
+int64_t OffloadedBytes(const pb::Plan& plan) {
+  const double ranks = std::min<double>(plan.placement().gpus_per_node(), WorldSize(plan));
+  return static_cast<int64_t>(std::min(ranks * static_cast<double>(HostArenaBytes(plan)), 1e18));
+}
+
 bool FitsWithMargin(const pb::Plan& plan) {
-  return NeededBytes(plan) + kMarginBytes <= static_cast<int64_t>(plan.device_bytes());
+  constexpr double kUsualHostGib = 2048;
+  const double host_gib = plan.job().memory_gib() > 0 ? plan.job().memory_gib() : kUsualHostGib;
+  return static_cast<double>(OffloadedBytes(plan)) <= host_gib * kGiB &&
+         NeededBytes(plan) + kMarginBytes <= static_cast<int64_t>(plan.device_bytes());
 }
 
 bool UsesFsdp(const pb::Plan& plan) {

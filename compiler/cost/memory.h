@@ -32,7 +32,11 @@ int64_t NeededBytes(const pb::Plan& plan);
 
 bool Fits(const pb::Plan& plan);
 
-// The reserve is an estimate, so what mplan chooses or suggests by itself leaves this much free.
+// On the fullest node.
+int64_t OffloadedBytes(const pb::Plan& plan);
+
+// The reserve is an estimate, so what mplan chooses or suggests by itself leaves this much free. Nor does it
+// offload more than `job.memory_gib`, or without that key than a DGX H100's host has.
 inline constexpr int64_t kMarginBytes = int64_t{1} << 30;
 bool FitsWithMargin(const pb::Plan& plan);
 

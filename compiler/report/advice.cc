@@ -35,8 +35,20 @@ std::string BubbleRemedy(const pb::Plan& plan, const StepTime& step) {
   const auto defers = [](const pb::Block& block) { return block.phases() == "W"; };
   if (std::ranges::any_of(plan.programs(0).blocks(), defers))
     return "use more micro-batches or a shorter pipeline";
-  return fmt::format("use {}the zero-bubble schedule, more micro-batches or a shorter pipeline",
-                     HasRoomForMoreChunks(plan) ? "more `parallel.virtual_stages`, " : "");
+  std::string remedies = "more micro-batches or a shorter pipeline";
+  const bool has_room = HasRoomForMoreChunks(plan);
+  // Recomputed layers leave next to nothing to defer.
+  if (plan.training().recomputation() != "full")
+    remedies.insert(0, has_room ? "the zb-v schedule, " : "the zero-bubble schedule, ");
+  return fmt::format("use {}{}", has_room ? "more `parallel.virtual_stages`, " : "", remedies);
+}
+
+std::string OffloadRemedy(const StepTime& step) {
+  const RankTime& rank = step.ranks.front();
+  const double in_update = rank.calls.back().detail->breakdown[Activity::kOffload];
+  return 2 * in_update > rank.breakdown[Activity::kOffload]
+             ? "the optimizer's state moves once a step, so raise `train.global_batch`"
+             : R"(with `train.recompute = "auto"`, fewer activations are left to copy)";
 }
 
 std::string Remedy(const pb::Plan& plan, const StepTime& step, Activity activity) {
@@ -65,9 +77,7 @@ std::string Remedy(const pb::Plan& plan, const StepTime& step, Activity activity
                "`parallel.optimizer_instances` keeps within fewer nodes";
       return "only the first and the last micro-batch hide it; raise `train.micro_batch` or "
              "`train.global_batch`, or split the model further";
-    case Activity::kOffload:
-      return "more micro-batches in a step dilute the optimizer's copies, and recomputation leaves fewer "
-             "activations to copy";
+    case Activity::kOffload: return OffloadRemedy(step);
     case Activity::kPipeline: return "use fewer `parallel.virtual_stages`, or a shorter pipeline";
     case Activity::kBubble: return BubbleRemedy(plan, step);
     default: return "raise `train.global_batch`, or shard the optimizer over more GPUs";

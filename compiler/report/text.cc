@@ -184,7 +184,8 @@ std::string Summarise(const pb::Plan& plan) {
                       Fits(plan) ? "" : ": DOES NOT FIT");
   text += fmt::format("          {}\n", Describe(MeasureArena(fullest)));
   if (const int64_t offloaded = HostArenaBytes(plan); offloaded > 0)
-    text += fmt::format("  offload {} of pinned host memory a rank\n", FormatBytes(offloaded));
+    text += fmt::format("  offload {} of pinned host memory a rank, and {} a node\n", FormatBytes(offloaded),
+                        FormatBytes(OffloadedBytes(plan)));
   text +=
       fmt::format("  run     {} of {}{} ({} a replica), {} tokens in all\n",
                   Counted(TotalSteps(training), "step", "steps"), training.phases_size() > 1 ? "up to " : "",

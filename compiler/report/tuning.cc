@@ -31,18 +31,25 @@ std::string DescribeLayout(const Trial& trial) {
   }
   parts.push_back(fmt::format("data {}", parallel.data));
   if (parallel.fsdp) parts.emplace_back("FSDP");
-  if (trial.spec.optimizer.offload) parts.emplace_back("optimizer offloaded");
-  if (trial.spec.train.offload_activations) parts.emplace_back("activations offloaded");
   if (parallel.expert > 1) parts.push_back(fmt::format("expert {}", parallel.expert));
   if (parallel.expert_tensor > 1) parts.push_back(fmt::format("expert tensor {}", parallel.expert_tensor));
   parts.push_back(fmt::format("micro-batch {}", trial.spec.train.micro_batch));
   if (trial.recomputation != "none") parts.push_back("recomputation " + trial.recomputation);
+  if (trial.offloaded_bytes > 0) {
+    std::vector<std::string_view> offloaded;
+    if (trial.spec.optimizer.offload) offloaded.emplace_back("optimizer");
+    if (trial.spec.train.offload_activations) offloaded.emplace_back("activations");
+    parts.push_back(fmt::format("{} offloaded ({} a node)", fmt::join(offloaded, " and "),
+                                FormatBytes(trial.offloaded_bytes)));
+  }
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
 std::string Reason(const Trial& trial, const Trial& winner) {
   const auto percent = [&trial](double seconds) { return 100 * seconds / trial.seconds; };
   if (!trial.fits) {
+    if (static_cast<double>(trial.needed_bytes + kMarginBytes) <= trial.spec.cluster.gpu_memory_gib * kGiB)
+      return "offloads more than `job.memory_gib`, or 2 TiB without it";
     return static_cast<double>(trial.needed_bytes) > trial.spec.cluster.gpu_memory_gib * kGiB
                ? "does not fit"
                : fmt::format("fits, but leaves less than {} free", FormatBytes(kMarginBytes));

@@ -255,6 +255,7 @@ Trial TryConfig(const Config& config, const Hardware& hardware) {
           .recomputation = plan.training().recomputation(),
           .fits = FitsWithMargin(plan),
           .needed_bytes = NeededBytes(plan),
+          .offloaded_bytes = OffloadedBytes(plan),
           .seconds = prediction.step.seconds,
           .tokens_per_second = prediction.tokens_per_second,
           .mfu = prediction.mfu,

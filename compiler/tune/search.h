@@ -18,6 +18,7 @@ struct Trial {
   std::string recomputation;
   bool fits = false;  // With the margin.
   int64_t needed_bytes = 0;
+  int64_t offloaded_bytes = 0;  // On a node.
   double seconds = 0;
   double tokens_per_second = 0;
   double mfu = 0;

@@ -204,7 +204,9 @@ def test_small_memory_options_are_only_suggested(gib, options, tmp_path):
 def test_offload_is_chosen_and_offered_where_nothing_else_fits(tmp_path):
     one_gpu = {"cluster.nodes": 1, "cluster.gpus_per_node": 1, "cluster.gpu_memory_gib": 6.3}
     config = write_config(tmp_path, SMALL | one_gpu)
-    assert "`--set optimizer.offload=true` fits" in run("mplan", "check", config, status=1).stderr
+    offer = "`--set optimizer.offload=true` fits, in .* GiB and .* GiB of each node's host memory"
+    assert re.search(offer, run("mplan", "check", config, status=1).stderr)
+    assert "optimizer.offload" not in run("mplan", "check", config, "--set=job.memory_gib=1", status=1).stderr
     assert tune(config, folder=tmp_path)[1]["config"]["optimizer"]["offload"]
     long = one_gpu | {
         "model.layers": 40,
