@@ -139,7 +139,7 @@ std::string RankRun::Connect(ControlPlane& control_plane) {
                         .agreement = control_plane.agreement(),
                         .progress = progress_,
                         .shares_gpu = options_.device.share_gpu,
-                        .times_links = !options_.calibrate && !options_.check};
+                        .trains = !options_.calibrate && !options_.check};
   RankFindings findings;
   if (chosen_.is_gpu()) {
     std::unique_ptr<Nccl> made = MakeNccl(*rank_, control_plane.store(), *chosen_.device);

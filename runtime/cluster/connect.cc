@@ -91,17 +91,20 @@ RankFindings ConnectAndCheck(const Joining& joining, Nccl& nccl) {
     setup.multicast &= !joining.shares_gpu;
     group.allowed_bytes = CommunicatorBytes(setup, traffic);
   }
-  if (!joining.times_links) return findings;
+  if (!joining.trains) return findings;
 
   const std::span<const int64_t> sizes = joining.shares_gpu ? kSizesOnSharedGpu : kSizesOnOwnGpus;
   std::shared_ptr<std::byte> memory = nccl.Borrow(LinkTester::MemoryBytes(rank, sizes.back()));
   TimeGroups(joining, traffics, LinkTester(rank, joining.device, nccl, memory.get()), sizes, findings);
-  for (auto& [axis, group] : findings.groups) group.held_bytes = nccl.HeldBytes(axis).value_or(0);
   memory.reset();
-  if (!joining.shares_gpu) findings.used_bytes = joining.device.Memory().value_or(MemoryUse()).used_bytes;
-  for (const auto& [axis, traffic] : traffics) {
-    if (traffic.uses_peer_memory) findings.groups[axis].peer_memory = SharePeerMemory(joining, nccl, axis);
+  for (auto& [axis, group] : findings.groups) {
+    if (traffics.at(axis).uses_peer_memory) group.peer_memory = SharePeerMemory(joining, nccl, axis);
+    group.held_bytes = nccl.HeldBytes(axis).value_or(0);
   }
+  const auto arena_bytes =
+      static_cast<int64_t>(nccl.SharedArena() != nullptr ? rank.program().arena_bytes() : 0);
+  if (const std::optional<MemoryUse> use = joining.device.Memory(); use && !joining.shares_gpu)
+    findings.used_bytes = use->used_bytes - arena_bytes;
   return findings;
 }
 
@@ -110,7 +113,7 @@ RankFindings CheckOnCpu(const Joining& joining, Collectives& gloo) {
   const Traffics traffics = TrafficOf(rank.plan(), rank.program());
   RankFindings findings;
   for (const auto& [axis, traffic] : traffics) findings.groups[axis].network = "Gloo's TCP";
-  if (!joining.times_links) return findings;
+  if (!joining.trains) return findings;
 
   std::vector<std::byte> memory(LinkTester::MemoryBytes(rank, kSizesOnCpu.back()));
   TimeGroups(joining, traffics, LinkTester(rank, joining.device, gloo, memory.data()), kSizesOnCpu, findings);

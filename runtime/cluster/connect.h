@@ -18,7 +18,7 @@ struct Joining {
   Agreement& agreement;
   Progress& progress;
   bool shares_gpu = false;
-  bool times_links = true;           // A calibration does that itself.
+  bool trains = true;                // Only then are its links timed, and its arena shared.
   std::filesystem::path root = "/";  // Of sys/ and dev/.
 };
 

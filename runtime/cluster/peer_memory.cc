@@ -9,13 +9,6 @@
 #include "support/units.h"
 
 namespace mplan {
-namespace {
-
-View Bytes(std::byte* data, int64_t count) {
-  return {.data = data, .dtype = pb::U8, .rows = 1, .cols = count, .stride = count};
-}
-
-}  // namespace
 
 void CheckPeerMemory(const Rank& rank, pb::Axis axis, Device& device, Collectives& collectives) {
   const int64_t members = rank.GroupSize(axis);
@@ -24,15 +17,15 @@ void CheckPeerMemory(const Rank& rank, pb::Axis axis, Device& device, Collective
   const int64_t whole = members * part;
   // At the far end, which a mapping that is too short would miss.
   std::byte* const results = collectives.SharedArena() + arena_bytes - 2 * whole;
-  const View own = Bytes(collectives.SharedArena(), part);
+  const View own = ViewOfBytes(collectives.SharedArena(), part);
 
   pb::Collective op;
   op.set_kind(pb::Collective::ALL_GATHER);
   op.set_axis(axis);
-  const Kernel plain = collectives.Bind(op, own, Bytes(results, whole));
+  const Kernel plain = collectives.Bind(op, own, ViewOfBytes(results, whole));
   op.set_by_copy_engines(true);
-  const View share = Bytes(results + whole + rank.Coordinate(axis) * part, part);
-  const Kernel copied = collectives.Bind(op, share, Bytes(results + whole, whole));
+  const View share = ViewOfBytes(results + whole + rank.Coordinate(axis) * part, part);
+  const Kernel copied = collectives.Bind(op, share, ViewOfBytes(results + whole, whole));
 
   std::byte* const host = device.AllocateHost(2 * whole);
   std::mt19937 random(rank.index());
@@ -48,9 +41,8 @@ void CheckPeerMemory(const Rank& rank, pb::Axis axis, Device& device, Collective
     Await(*done, &collectives);
     if (std::memcmp(host, host + whole, whole) == 0) continue;
     throw Error(
-        "in the {} group, an all-gather through peer memory gives other bytes than NCCL's kernels do; have "
-        "the "
-        "node's NVLink checked, or set `parallel.peer_memory` to false",
+        "in the {} group, an all-gather through peer memory gives other bytes than NCCL's kernels do; "
+        "have the node's NVLink checked, or set `parallel.peer_memory` to false",
         AxisName(axis));
   }
 }

@@ -11,6 +11,10 @@ namespace mplan {
 
 class Store;
 
+inline View ViewOfBytes(std::byte* data, int64_t count) {
+  return {.data = data, .dtype = pb::U8, .rows = 1, .cols = count, .stride = count};
+}
+
 // One end of a message between two members of a group.
 struct P2pOp {
   View tensor;

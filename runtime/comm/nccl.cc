@@ -106,6 +106,8 @@ class Communicator {
     ncclCommDestroy(comm_);
   }
 
+  pb::Axis axis() const { return axis_; }
+
   // All members give as many bytes. NCCL makes no window where they cannot reach each other's memory.
   bool OpenWindow(void* memory, size_t bytes) {
     Check(ncclCommWindowRegister(comm_, memory, bytes, &window_, NCCL_WIN_COLL_SYMMETRIC),
@@ -162,7 +164,7 @@ class Communicator {
     std::vector<P2pOp> messages;
     for (const auto& [peer, sends] : routes) {
       std::byte* data = scratch.get() + std::ssize(messages) * kBufferAlignment;
-      messages.push_back({.tensor = Bytes(data, kBufferAlignment), .peer = peer, .sends = sends});
+      messages.push_back({.tensor = ViewOfBytes(data, kBufferAlignment), .peer = peer, .sends = sends});
     }
     for (const CollectiveShape& shape : traffic.collectives)
       Enqueue(shape, scratch.get(), scratch.get() + InputBytes(shape), device.MainStream());
@@ -213,16 +215,12 @@ class Communicator {
     return config;
   }
 
-  static View Bytes(std::byte* data, int64_t count) {
-    return {.data = data, .dtype = pb::U8, .rows = 1, .cols = count, .stride = count};
-  }
-
   std::vector<P2pOp> AllToAll(const CollectiveShape& shape, std::byte* x, std::byte* out) const {
     const int64_t part = shape.inputs / size_ * ElementBytes(shape.dtype);
     std::vector<P2pOp> messages;
     for (int peer = 0; peer < size_; ++peer) {
-      messages.push_back({.tensor = Bytes(x + peer * part, part), .peer = peer, .sends = true});
-      messages.push_back({.tensor = Bytes(out + peer * part, part), .peer = peer, .sends = false});
+      messages.push_back({.tensor = ViewOfBytes(x + peer * part, part), .peer = peer, .sends = true});
+      messages.push_back({.tensor = ViewOfBytes(out + peer * part, part), .peer = peer, .sends = false});
     }
     return messages;
   }
@@ -254,8 +252,11 @@ class NcclCollectives final : public Nccl {
     const int64_t bytes =
         RoundUp(static_cast<int64_t>(rank_.program().arena_bytes()), NCCL_WIN_REQUIRED_ALIGNMENT);
     peers_.emplace(rank_, axis, settings, store_, /*holds_no_sm=*/true);
-    if (ncclMemAlloc(&arena_, bytes) != ncclSuccess) {
+    if (const ncclResult_t status = ncclMemAlloc(&arena_, bytes); status != ncclSuccess) {
       const MemoryUse use = device_.Memory().value_or(MemoryUse());
+      if (use.total_bytes - use.used_bytes >= bytes)
+        Check(status, "allocate memory for its peers, which `parallel.peer_memory = false` does without,",
+              axis);
       throw Error("the GPU ({}) is out of memory: the run needs {}, and {} of its {} are free",
                   device_.Name(), FormatBytes(bytes), FormatBytes(use.total_bytes - use.used_bytes),
                   FormatBytes(use.total_bytes));
@@ -268,7 +269,9 @@ class NcclCollectives final : public Nccl {
   std::byte* SharedArena() const override { return static_cast<std::byte*>(arena_); }
 
   std::optional<int64_t> HeldBytes(pb::Axis axis) const override {
-    return communicators_.at(axis).HeldBytes();
+    std::optional<int64_t> bytes = communicators_.at(axis).HeldBytes();
+    if (bytes && peers_ && peers_->axis() == axis) *bytes += peers_->HeldBytes().value_or(0);
+    return bytes;
   }
 
   std::shared_ptr<std::byte> Borrow(int64_t bytes) override { return BorrowZeros(bytes, device_); }

@@ -1,18 +1,13 @@
+#include "runtime/kernels/cuda/driver.cuh"
 #include "runtime/kernels/cuda/hold.h"
 #include "runtime/kernels/cuda/launch.cuh"
 
 namespace mplan::gpu {
 namespace {
 
-__device__ uint64_t Now() {
-  uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
-
 template <typename Unit>
 __global__ void __launch_bounds__(kMaxThreads) HoldKernel(HoldArgs args) {
-  const uint64_t start = Now();
+  const uint64_t start = Nanoseconds();
   const auto* const from = reinterpret_cast<const Unit*>(args.from);
   auto* const to = reinterpret_cast<Unit*>(args.to);
   const int64_t count = args.bytes / sizeof(Unit);
@@ -32,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads) HoldKernel(HoldArgs args) {
       for (int64_t place = index; index < period && place < count; place += period) to[place] = values[load];
     }
   }
-  while (threadIdx.x == 0 && Now() - start < args.nanoseconds) __nanosleep(200);
+  while (threadIdx.x == 0 && Nanoseconds() - start < args.nanoseconds) __nanosleep(200);
 }
 
 // Not through Run: NCCL's kernels take no SM before their turn.

@@ -1,6 +1,5 @@
 // How a stream tells the host where it is, and when it got there.
-#include <cuda.h>
-
+#include "runtime/kernels/cuda/driver.cuh"
 #include "runtime/kernels/cuda/launch.cuh"
 #include "runtime/kernels/cuda/marks.h"
 
@@ -14,8 +13,7 @@ __global__ void PostKernel(PostArgs args) {
 
 __global__ void StampKernel(StampArgs args) {
   AwaitEarlierKernels();
-  uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  const uint64_t now = Nanoseconds();
   const uint32_t index = atomicAdd(args.log.count, 1);
   if (index < args.log.capacity) args.log.stamps[index] = {now, args.label};
 }
@@ -40,12 +38,7 @@ void Launch(const StampArgs& args, cudaStream_t stream) {
 void Launch(const PostArgs& args, cudaStream_t stream) { Run(PostKernel, {dim3(1), dim3(1)}, stream, args); }
 
 void PostWithoutKernel(const PostArgs& args, cudaStream_t stream) {
-  static const auto write = [] {
-    void* function = nullptr;
-    Check(cudaGetDriverEntryPointByVersion("cuStreamWriteValue64", &function, 12000, cudaEnableDefault),
-          "find the driver's stream operations");
-    return reinterpret_cast<decltype(&cuStreamWriteValue64)>(function);
-  }();
+  static const auto write = DriverFunction<decltype(&cuStreamWriteValue64)>("cuStreamWriteValue64");
   const CUresult result = write(stream, reinterpret_cast<CUdeviceptr>(args.word), args.value, 0);
   Check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "leave a mark for the host");
 }

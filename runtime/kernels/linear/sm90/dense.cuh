@@ -12,7 +12,6 @@
 //   times.
 #pragma once
 
-#include <cuda.h>
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -23,6 +22,7 @@
 #include <utility>
 
 #include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/cuda/driver.cuh"
 #include "runtime/kernels/cuda/warp.cuh"
 
 namespace mplan::gpu::dense {
@@ -248,12 +248,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
 
 // What lies outside the matrix reads as zero.
 inline CUtensorMap MapOf(const Matrix& matrix) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    Check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "find the driver's tensor maps");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = DriverFunction<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows)};
   const cuuint64_t stride = sizes[0] * 2;
   const cuuint32_t box[] = {kBox, kBox};
