@@ -10,6 +10,10 @@
 namespace mplan {
 namespace {
 
+// What cuBLASLt's GEMMs have been measured to lose beside 24 held SMs, and beside 4.
+constexpr double kInterference = 0.20;
+constexpr double kTransferInterference = 0.12;
+
 // docs/planning.md says what each set was fitted to.
 constexpr Efficiencies kMrun = {.gemm = 0.69,
                                 .fp8_gemm = 0.63,
@@ -17,16 +21,16 @@ constexpr Efficiencies kMrun = {.gemm = 0.69,
                                 .memory = 0.88,
                                 .link = kLinkEfficiency,
                                 .kernel_seconds = 2e-6,
-                                .interference = 0.15,
-                                .transfer_interference = 0.15};
+                                .interference = kInterference,
+                                .transfer_interference = kTransferInterference};
 constexpr Efficiencies kMegatron = {.gemm = 0.66,
                                     .fp8_gemm = 0.60,
                                     .attention = 0.83,
                                     .memory = 0.73,
                                     .link = 0.53,
                                     .kernel_seconds = 2e-6,
-                                    .interference = 0.15,
-                                    .transfer_interference = 0.15};
+                                    .interference = kInterference,
+                                    .transfer_interference = kTransferInterference};
 
 void AddMeasurements(const pb::Target& target, Hardware& hardware) {
   hardware.measured_device = target.measured_device();
