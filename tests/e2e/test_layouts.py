@@ -319,7 +319,7 @@ def random_layout(seed, folder):
             "distributed_optimizer": draw.random() < 0.7,
             "fsdp": draw.random() < 0.4,
             "optimizer_instances": draw.choice([1, 2]),
-            "bucket_elements": draw.choice([1000, 10**6]),
+            "bucket_elements": draw.choice([10**4, 10**6]),
             "train.micro_batch": draw.choice([1, 2, 4]),
             "train.loss_chunk_tokens": draw.choice([16, 8192]),
             "train.offload_activations": draw.random() < 0.3,

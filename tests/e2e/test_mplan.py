@@ -398,7 +398,7 @@ def test_a_config_that_does_not_fit(preset, settings, tmp_path):
         r"error: the run needs [\d.]+ .iB on a GPU that has [\d.]+ GiB \[out-of-memory\]", refusal
     )
     assert re.search(r"iB weights, .*iB gradients, .*iB optimizer, .*iB activations", refusal)
-    changes = re.findall(r"help: `(--set .*)` fits, in (.*)", refusal)
+    changes = re.findall(r"help: `(--set .*)` fits, in (\S+ .iB)", refusal)
     assert changes, refusal
     for change, size in changes:
         assert f"{size} on the fullest GPU" in mplan("check", *arguments, *shlex.split(change)).stdout

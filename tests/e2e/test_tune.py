@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -80,7 +81,10 @@ def every_layout():
 
 
 def explain_each(config, layouts):
-    results = [run("mplan", "explain", "--json", config, *sets(each), status=None) for each in layouts]
+    with ThreadPoolExecutor(2) as pool:
+        results = pool.map(
+            lambda each: run("mplan", "explain", "--json", config, *sets(each), status=None), layouts
+        )
     return [json.loads(result.stdout) for result in results if result.returncode == 0]
 
 
@@ -367,7 +371,7 @@ def test_the_fewest_nodes_are_the_fewest(tmp_path):
     assert nodes > 2
     for fewer in range(1, nodes):
         assert (
-            "layouts fits"
+            "pinned keys fits"
             in run("mplan", "tune", config, NO_OFFLOAD, f"--set=cluster.nodes={fewer}", status=1).stderr
         )
 
