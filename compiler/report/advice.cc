@@ -43,7 +43,7 @@ std::string BubbleRemedy(const pb::Plan& plan, const StepTime& step) {
   return fmt::format("use {}{}", has_room ? "more `parallel.virtual_stages`, " : "", remedies);
 }
 
-std::string OffloadRemedy(const StepTime& step) {
+std::string_view OffloadRemedy(const StepTime& step) {
   const RankTime& rank = step.ranks.front();
   const double in_update = rank.calls.back().detail->breakdown[Activity::kOffload];
   return 2 * in_update > rank.breakdown[Activity::kOffload]
@@ -77,7 +77,7 @@ std::string Remedy(const pb::Plan& plan, const StepTime& step, Activity activity
                "`parallel.optimizer_instances` keeps within fewer nodes";
       return "only the first and the last micro-batch hide it; raise `train.micro_batch` or "
              "`train.global_batch`, or split the model further";
-    case Activity::kOffload: return OffloadRemedy(step);
+    case Activity::kOffload: return std::string(OffloadRemedy(step));
     case Activity::kPipeline: return "use fewer `parallel.virtual_stages`, or a shorter pipeline";
     case Activity::kBubble: return BubbleRemedy(plan, step);
     default: return "raise `train.global_batch`, or shard the optimizer over more GPUs";

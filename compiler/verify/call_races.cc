@@ -52,9 +52,9 @@ void CallRaces::Run(const ResolvedBlock& block, const Call& call) {
   }
   calls_.emplace_back(call.stream, started.group);
   for (const std::deque<Started>& unawaited : unawaited_) {
-    for (auto earlier = unawaited.rbegin(); earlier != unawaited.rend(); ++earlier) {
-      if (earlier->call.stream == call.stream && earlier->group != started.group) break;
-      CheckApart(*earlier, started);
+    for (const Started& earlier : std::views::reverse(unawaited)) {
+      if (earlier.call.stream == call.stream && earlier.group != started.group) break;
+      CheckApart(earlier, started);
     }
   }
   if (call.stream != 0) unawaited_.at(call.stream).push_back(started);

@@ -66,7 +66,7 @@ std::string Line(const PartResult& part) {
   const std::string_view word = kWords.at(static_cast<size_t>(part.verdict));
   if (part.verdict == Verdict::kFail || part.detail.empty())
     return fmt::format("{}  {}\n{}", word, part.name, Indented(part.detail, "        "));
-  return fmt::format("{}  {:<24}{}\n", word, part.name, part.detail);
+  return fmt::format("{}  {:<24} {}\n", word, part.name, part.detail);
 }
 
 void SelftestReport::Quote(const std::string& part, const std::string& log, bool with_network) {

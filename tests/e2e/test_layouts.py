@@ -275,7 +275,11 @@ FEATURES |= {
     "fsdp-tensor": ("gpt2", 4, FSDP | {"tensor": 2, "tensor_overlap": True, "train.recompute": "selective"}),
     "fsdp-zb-v": ("gpt2", 4, FSDP | {"pipeline": 2, "schedule": "zb-v"}),
     "fsdp-delta-net": ("packed-hybrid", 2, FSDP),
-    "fsdp-experts": ("shared-gpt2", 8, FSDP | {"expert": 2, "pipeline": 2, "virtual_stages": 2}),
+    "fsdp-experts": (
+        "shared-gpt2",
+        8,
+        FSDP | {"expert": 2, "pipeline": 2, "virtual_stages": 2, "train.micro_batch": 1},
+    ),
 }
 
 # 64 tokens make two chunks of 24 and a shorter one.
