@@ -18,10 +18,11 @@ constexpr int kSharingVersion = 23003;
 
 void RestoreGpuQueues(bool speaks) {
   constexpr const char* kName = "CUDA_DEVICE_MAX_CONNECTIONS";
+  constexpr const char* kMostQueues = "32";
   const char* queues = std::getenv(kName);
-  if (queues == nullptr || std::string_view(queues) != "1") return;
-  unsetenv(kName);
-  if (!speaks) return;
+  const bool is_single = queues != nullptr && std::string_view(queues) == "1";
+  setenv(kName, kMostQueues, /*replace=*/is_single ? 1 : 0);
+  if (!is_single || !speaks) return;
   fmt::print("ignoring {}=1, which would keep communication from overlapping\n", kName);
   std::fflush(stdout);
 }

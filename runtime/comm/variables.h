@@ -5,8 +5,9 @@
 
 namespace mplan {
 
-// Megatron-LM needs CUDA_DEVICE_MAX_CONNECTIONS=1, so its users export that. It puts all streams into one
-// queue, where a plan's collectives hold up the kernels that they should run beside.
+// Where streams share a hardware queue, a collective holds up the kernels that it should run beside. A plan
+// can have more streams than CUDA's usual 8 queues, and users of Megatron-LM export
+// CUDA_DEVICE_MAX_CONNECTIONS=1.
 void RestoreGpuQueues(bool speaks);
 
 // `version` is as ncclGetVersion gives it.

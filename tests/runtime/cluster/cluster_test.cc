@@ -251,8 +251,11 @@ TEST_F(Cluster, OnASharedGpuEachNodeIsAMachine) {
   EXPECT_NE(machine(0, 22809), machine(1, 22809));
 }
 
-TEST_F(Cluster, OnlyASingleGpuQueueIsUndone) {
-  for (const auto& [given, left] : {std::pair("1", "unset"), std::pair("32", "32")}) {
+TEST_F(Cluster, AGpuGetsAllItsQueuesUnlessTheUserChoseSeveral) {
+  unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  RestoreGpuQueues(/*speaks=*/false);
+  EXPECT_EQ(Variable("CUDA_DEVICE_MAX_CONNECTIONS"), "32");
+  for (const auto& [given, left] : {std::pair("1", "32"), std::pair("16", "16")}) {
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", given, 1);
     RestoreGpuQueues(/*speaks=*/false);
     EXPECT_EQ(Variable("CUDA_DEVICE_MAX_CONNECTIONS"), left);
