@@ -5,9 +5,10 @@
 namespace mplan {
 
 // Under even routing, a rank's experts get as many rows as it dispatches, times the ranks on EXPERT_TENSOR.
-double EvenExpertRows(const pb::Plan& plan);
+// This is that many, times the plan's imbalance.
+double BusiestExpertRows(const pb::Plan& plan);
 
-// The least that an op must do. The experts' rows are counted as under even routing.
+// The least that an op must do. The experts' rows are counted as above.
 struct OpWork {
   double flops = 0;     // Of GEMMs, attention's too.
   double bytes = 0;     // Read and written.

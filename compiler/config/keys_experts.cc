@@ -178,6 +178,12 @@ void KeyTable::DeclareExpertLayout() {
       .Between(1, kMaxHeads)
       .Needs(HasExperts(moe), 1)
       .KnownAs("expert_tensor_parallel_size expert_tensor_parallel etp");
+  Add("parallel.expert_imbalance", parallel.expert_imbalance,
+      "For the prediction alone: the rows of the busiest expert-parallel rank, over the mean. A run's "
+      "metrics have it.")
+      .Default(1.0)
+      .Between(1, kMaxExperts)
+      .Needs(HasExperts(moe), 1.0);
 }
 
 int64_t ExpertDataParallelSize(const Spec& spec) {

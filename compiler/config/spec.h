@@ -209,6 +209,7 @@ struct ParallelSpec {
   int64_t data = 1;           // What remains.
   int64_t expert = 1;
   int64_t expert_tensor = 1;
+  double expert_imbalance = 1;
   PipelineSchedule schedule{};
   int64_t micro_batch_group = 1;      // Micro-batches that an interleaved rank runs before changing chunk.
   std::vector<int64_t> stage_layers;  // Of each of pipeline * virtual_stages stages; empty to balance.

@@ -141,7 +141,7 @@ Network::Network(const pb::Plan& plan, const Hardware& hardware) : plan_(plan), 
 double Network::Seconds(const pb::Program& program, const pb::Op& op) const {
   if (TraitsOf(op).execution == Execution::kExpertAllToAll) {
     const pb::Tensor& x = program.tensors(static_cast<int>(op.expert_all_to_all().x()));
-    const double bytes = EvenExpertRows(plan_) * static_cast<double>(x.cols() * ElementBytes(x.dtype()));
+    const double bytes = BusiestExpertRows(plan_) * static_cast<double>(x.cols() * ElementBytes(x.dtype()));
     return kHostWaitSeconds +
            CollectiveSeconds(pb::Collective::ALL_TO_ALL, spreads_.at(pb::EXPERT_GROUP), bytes, hardware_);
   }

@@ -50,6 +50,7 @@ TensorId DeclareRouting(Module& module) {
   routing.set_experts(model.moe.experts);
   routing.set_top_k(model.moe.top_k);
   routing.set_layers(layers);
+  routing.set_imbalance(module.spec.parallel.expert_imbalance);
   routing.set_has_losses(model.moe.balance_loss > 0 || model.moe.z_loss > 0);
   const Type type = {pb::F32, layers, RouterColumns{model.moe.experts}.count()};
   const Metric metric = {.sums = module.tensors.New("router_sums", type, pb::Buffer::STATE),

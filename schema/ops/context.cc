@@ -38,7 +38,7 @@ double Context::UsedRows(TensorId id) const {
   const double rows = (*this)[id].rows;
   for (const RoutedOperand& routed : RoutedOperands(op_)) {
     if (routed.tensor == id && routed.rows == RoutedOperand::Rows::kExpert)
-      return std::min(rows, EvenExpertRows(plan_));
+      return std::min(rows, BusiestExpertRows(plan_));
   }
   return rows;
 }

@@ -42,7 +42,7 @@ class Context {
   double Members(pb::Axis axis) const;
   double MicroBatchTokens() const;
 
-  // Of the rows in use, which for a rank's experts are those of an even routing.
+  // Of the rows in use, which for a rank's experts are those that the plan expects of the busiest.
   double UsedRows(TensorId id) const;
   double Bytes(TensorId id) const;
   // Each operand once, and twice if it is both read and written. Scratch memory does not count.

@@ -63,12 +63,13 @@ void CheckOp(const pb::Plan& plan, const pb::Program& program, const pb::Op& op)
       op, [&checker](const auto& definition, const auto& details) { definition.check(details, checker); });
 }
 
-double EvenExpertRows(const pb::Plan& plan) {
+double BusiestExpertRows(const pb::Plan& plan) {
   const pb::Training& training = plan.training();
   const double pairs =
       static_cast<double>(training.micro_batch()) * training.seq_length() * training.routing().top_k();
   return pairs / GroupSize(plan, pb::CONTEXT) / GroupSize(plan, pb::TENSOR) *
-         GroupSize(plan, pb::EXPERT_TENSOR);
+         GroupSize(plan, pb::EXPERT_TENSOR) *
+         std::clamp<double>(training.routing().imbalance(), 1, GroupSize(plan, pb::EXPERT));
 }
 
 OpWork WorkOf(const pb::Plan& plan, const pb::Program& program, const pb::Op& op, bool accumulates) {

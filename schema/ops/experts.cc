@@ -34,7 +34,7 @@ void CheckAllToAll(const pb::ExpertAllToAll& op, const Checker& c) {
 
 Sizes AllToAllSizes(const pb::ExpertAllToAll& op, const Context& c, const OpWork& /*work*/) {
   const Dims x = c[op.x()];
-  const double rows = std::min(x.rows, EvenExpertRows(c.plan()));
+  const double rows = std::min(x.rows, BusiestExpertRows(c.plan()));
   return {.groups = c.Members(pb::EXPERT_GROUP),
           .rows = rows,
           .cols = x.cols,
