@@ -35,6 +35,7 @@ int64_t ActiveParameters(const Module& module) {
 
 void BuildModel(Module& module, const Recipe& recipe) {
   recipe.model(module);
+  TreatWeights(module);
   module.flops = CountFlops(module);
   module.plan.mutable_training()->set_flops_per_token(module.flops.Total());
   module.plan.mutable_training()->set_active_parameters(ActiveParameters(module));
@@ -48,6 +49,8 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       {"shard", Shard},
       {"stages", CutStages},
       {"differentiate", Differentiate},
+      // Before any op of the backward pass has an effect beside its gradients, as FP8's casts do.
+      {"freeze", DropFrozenGradients},
       // While the output layer's GEMMs are still plain.
       {"loss", ChunkLosses},
       // Before recomputation, which keeps or repeats a whole tensor with all its views.
@@ -70,7 +73,7 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       // Once it is settled which op reads what, and when.
       {"offload", OffloadActivations},
       // Once no op moves any more, as a bucket is reduced right after its last gradient.
-      {"optimizer", [recipe](Module& module) { AddOptimizer(module, recipe.groups(module.spec.optimizer)); }},
+      {"optimizer", [recipe](Module& module) { AddOptimizer(module, recipe.groups(module)); }},
       {"schedule", SchedulePipeline},
       // Before memory, as a buffer that a side stream uses lives until that stream is awaited.
       {"streams", InsertWaits},

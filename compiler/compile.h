@@ -13,7 +13,7 @@ namespace mplan {
 // What is compiled beside the config. Only tests have their own.
 struct Recipe {
   void (*model)(Module&) = BuildDecoder;
-  std::vector<ParameterGroup> (*groups)(const OptimizerSpec&) = ParameterGroups;
+  std::vector<ParameterGroup> (*groups)(const Module&) = ParameterGroups;
   bool checks_passes = false;  // Runs CheckModule after each.
 };
 

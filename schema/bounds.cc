@@ -183,7 +183,8 @@ void CheckBucket(const pb::Plan& plan, const pb::Program& program, int index) {
   const std::string what = fmt::format("bucket {}", index);
   CheckNamedState(program, bucket.state(), what);
   const int64_t held = Elements(TensorAt(program, bucket.weights(), what));
-  Require(Elements(TensorAt(program, bucket.gradients(), what)) == held,
+  const bool is_frozen = bucket.gradients() == kNoTensor;
+  Require(is_frozen || Elements(TensorAt(program, bucket.gradients(), what)) == held,
           "the gradients of {} have another size", what);
   const int64_t shard = Elements(TensorAt(program, bucket.master(), what));
   const double length = Real(shard) * GroupSize(plan, bucket.shard_axis());
@@ -205,6 +206,8 @@ void CheckBucket(const pb::Plan& plan, const pb::Program& program, int index) {
         piece.parameter() + uint64_t{piece.expert_stride()} * (GroupSize(plan, pb::EXPERT) - 1);
     Require(Below(last, plan.parameters_size()), "{} holds an unknown parameter", what);
     const pb::Parameter& parameter = plan.parameters(static_cast<int>(piece.parameter()));
+    Require(parameter.frozen() == is_frozen, "`{}` must have a gradient unless it is frozen",
+            parameter.name());
     Require(Real(piece.offset()) >= end, "`{}` overlaps the parameter before it in {}", parameter.name(),
             what);
     end = Real(piece.offset()) + Real(piece.rows()) * Real(piece.cols());
@@ -226,7 +229,8 @@ void CheckBucketsApart(const pb::Program& program) {
     taken[buffer_of(id)] = true;
   };
   for (const pb::Bucket& bucket : program.buckets()) {
-    for (const TensorId id : {bucket.weights(), bucket.gradients()}) take(id);
+    take(bucket.weights());
+    if (bucket.gradients() != kNoTensor) take(bucket.gradients());
     for (const pb::State& state : bucket.state()) take(state.tensor());
     if (buffer_of(bucket.master()) != buffer_of(bucket.weights())) take(bucket.master());
   }

@@ -8,6 +8,7 @@
 #include "compiler/cost/memory.h"
 #include "compiler/fit.h"
 #include "compiler/intent.h"
+#include "compiler/optim/bad_pattern.h"
 #include "compiler/too_large.h"
 #include "compiler/verify/verify.h"
 #include "schema/plan_file.h"
@@ -24,6 +25,10 @@ std::optional<pb::Plan> CompileVerified(const Config& config, Diagnostics& diagn
   } catch (const TooLarge& error) {
     diagnostics.push_back(
         {.location = Locate(config.origins, ""), .code = "too-large", .message = error.what()});
+    return std::nullopt;
+  } catch (const BadPattern& error) {
+    diagnostics.push_back(
+        {.location = Locate(config.origins, error.key()), .code = "bad-pattern", .message = error.what()});
     return std::nullopt;
   }
   try {

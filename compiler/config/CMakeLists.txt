@@ -10,7 +10,7 @@ mplan_library(mplan_config
   SOURCES captured_layers.cc check_attention.cc check_batches.cc check_capture.cc check_experts.cc check_fp8.cc
           check_layout.cc check_model.cc check_run.cc config.cc config_json.cc diagnostics.cc document.cc json_schema.cc
           key.cc keys.cc keys_attention.cc keys_capture.cc keys_experts.cc keys_layout.cc keys_model.cc
-          keys_positions.cc keys_run.cc layer.cc layer_specs.cc
+          keys_optimizer.cc keys_positions.cc keys_run.cc layer.cc layer_specs.cc parameter_rules.cc
           limits.cc offers.cc plan_settings.cc presets.cc reference.cc review.cc run_length.cc secret_lines.cc
           sources.cc stack.cc suggest.cc syntax.cc text.cc values.cc
   PUBLIC mplan_schema

@@ -27,6 +27,8 @@ KeyTable::KeyTable() {
   DeclareTraining();
   DeclareRate();
   DeclareAdam();
+  DeclareGroups();
+  DeclareMuon();
   DeclareLossScale();
   DeclareData();
   section_effect_ = Effect::kNone;

@@ -60,6 +60,8 @@ class KeyTable {
   void DeclareTraining();
   void DeclareRate();
   void DeclareAdam();
+  void DeclareGroups();
+  void DeclareMuon();
   void DeclareLossScale();
   void DeclareData();
   void DeclareCheckpoints();

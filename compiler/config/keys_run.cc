@@ -1,4 +1,4 @@
-// The keys of [train], [optimizer], [data], [checkpoint], [log] and [job].
+// The keys of [train], the rate's schedule, [data], [checkpoint], [log] and [job].
 #include <algorithm>
 
 #include "compiler/config/keys.h"
@@ -10,7 +10,6 @@ namespace {
 constexpr double kMaxBatch = 1 << 24;
 constexpr double kMaxSteps = 1e10;
 constexpr double kMaxSamples = 1e15;
-constexpr double kMaxLossScale = 1e30;  // Gradients are scaled in fp32.
 
 bool IsName(std::string_view text) { return text.find_first_of(" \"'\\#") == std::string_view::npos; }
 
@@ -220,83 +219,6 @@ void KeyTable::DeclareRate() {
       .Default("exponential")
       .Needs(wsd)
       .KnownAs("lr_wsd_decay_style");
-}
-
-void KeyTable::DeclareAdam() {
-  OptimizerSpec& adam = spec_.optimizer;
-  Add("optimizer.beta1", adam.beta1, "AdamW's decay of the gradient's mean, `exp_avg`.")
-      .Default(0.9)
-      .BelowOne()
-      .KnownAs("adam_beta1 betas");
-  Add("optimizer.beta2", adam.beta2, "AdamW's decay of the squared gradient's mean, `exp_avg_sq`.")
-      .Default(0.999)
-      .BelowOne()
-      .KnownAs("adam_beta2");
-  Add("optimizer.epsilon", adam.epsilon, "Added to AdamW's denominator.")
-      .Default(1e-8)
-      .Between(1e-30, 1)
-      .KnownAs("adam_eps adam_epsilon eps");
-  Add("optimizer.weight_decay", adam.weight_decay, "Decoupled weight decay. Biases and norms have none.")
-      .Default(0.01)
-      .Between(0, 1000)
-      .KnownAs("wd");
-  Add("optimizer.clip", adam.clip, "The largest norm of the whole gradient. 0 turns clipping off.")
-      .Default(1.0)
-      .Between(0, 1e30)
-      .KnownAs("clip_grad grad_clip max_grad_norm clip_grad_norm gradient_clipping");
-
-  const Condition bf16{"bf16 or fp8", {"train.precision"}, [&precision = spec_.train.precision] {
-                         return precision == Precision::kBf16 || precision == Precision::kFp8;
-                       }};
-  Add("optimizer.state_precision", adam.state_precision, "How AdamW's two moments are kept.")
-      .OneOf("fp32|float32 bf16|bfloat16")
-      .Default("fp32")
-      .Needs(bf16, "fp32")
-      .KnownAs("exp_avg_dtype exp_avg_sq_dtype");
-  Add("optimizer.gradient_precision", adam.gradient_precision,
-      "How the dense linear layers' gradients are summed and reduced.")
-      .OneOf("fp32|float32 bf16|bfloat16")
-      .Default("fp32")
-      .Needs(bf16, "fp32")
-      .KnownAs("main_grads_dtype grad_reduce_in_bf16");
-  Add("optimizer.master_weights", adam.master_weights, "Keep an fp32 copy of the weights, for the updates.")
-      .Default(true)
-      .Needs(bf16, true)
-      .KnownAs("main_params_dtype");
-  Add("optimizer.offload", adam.offload, "Keep the master weights and the optimizer's state in host memory.")
-      .Changes(Effect::kNone)
-      .Default(false)
-      .KnownAs("optimizer_cpu_offload cpu_offload offload_optimizer");
-}
-
-void KeyTable::DeclareLossScale() {
-  LossScaleSpec& scale = spec_.optimizer.loss_scale;
-  const Condition fp16{
-      "fp16", {"train.precision"}, [this] { return spec_.train.precision == Precision::kFp16; }};
-  const auto dynamic = [&fp16](Key& key) -> Key& {
-    return key.InGroup("loss scale", /*combines=*/true).Needs(fp16);
-  };
-  dynamic(Add("optimizer.loss_scale.initial", scale.initial, "The first step's scale."))
-      .Default(4294967296.0)
-      .Positive(kMaxLossScale)
-      .KnownAs("initial_loss_scale init_scale");
-  dynamic(Add("optimizer.loss_scale.minimum", scale.minimum, "Overflows never lower the scale below this."))
-      .Default(1.0)
-      .Positive(kMaxLossScale)
-      .KnownAs("min_loss_scale");
-  dynamic(
-      Add("optimizer.loss_scale.window", scale.window, "Steps without an overflow that double the scale."))
-      .Default(1000)
-      .Between(1, 1e9)
-      .KnownAs("loss_scale_window growth_interval");
-  dynamic(Add("optimizer.loss_scale.hysteresis", scale.hysteresis,
-              "Overflows that it takes to start halving the scale."))
-      .Default(2)
-      .Between(1, 1e6);
-  Add("optimizer.loss_scale.fixed", scale.fixed, "A scale that never changes.")
-      .InGroup("loss scale")
-      .Positive(kMaxLossScale)
-      .Needs(fp16);
 }
 
 void KeyTable::DeclareData() {

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "compiler/config/optimizer_spec.h"
+
 namespace mplan {
 
 enum class NormKind : uint8_t { kRms, kLayer };
@@ -19,8 +21,6 @@ enum class Precision : uint8_t { kFp32, kBf16, kFp16, kFp8 };
 enum class Recompute : uint8_t { kNone, kSelective, kFull, kAuto };
 enum class PipelineSchedule : uint8_t { kOneForwardOneBackward, kInterleaved, kZeroBubble, kZeroBubbleV };
 enum class RankOrder : uint8_t { kDataThenPipeline, kPipelineThenData };
-enum class RateSchedule : uint8_t { kConstant, kLinear, kCosine, kInverseSquareRoot, kWarmupStableDecay };
-enum class FinalDecay : uint8_t { kExponential, kLinear, kCosine, kMinusSqrt };
 
 enum class RopeScalingKind : uint8_t { kLlama3, kYarn, kLinear };
 
@@ -262,42 +262,6 @@ struct TrainSpec {
   bool deterministic = false;
   int64_t eval_steps = 0;
   int64_t eval_interval = 0;
-};
-
-struct LossScaleSpec {
-  double initial = 0;
-  double minimum = 0;
-  int64_t window = 0;
-  int64_t hysteresis = 0;
-  double fixed = 0;  // 0: the scale is dynamic.
-};
-
-enum class Storage : uint8_t { kFp32, kBf16 };
-
-// Of the ways to give one length, all but one are 0.
-struct OptimizerSpec {
-  double lr = 0;
-  double min_lr = 0;
-  RateSchedule schedule{};
-  int64_t warmup_steps = 0;
-  int64_t warmup_samples = 0;
-  double warmup_fraction = 0;
-  double warmup_start_lr = 0;
-  int64_t decay_steps = 0;
-  int64_t decay_samples = 0;
-  int64_t wsd_decay_steps = 0;
-  int64_t wsd_decay_samples = 0;
-  FinalDecay wsd_decay_style{};
-  double beta1 = 0;
-  double beta2 = 0;
-  double epsilon = 0;
-  double weight_decay = 0;
-  double clip = 0;
-  Storage state_precision{};
-  Storage gradient_precision{};
-  bool master_weights = true;
-  bool offload = false;
-  LossScaleSpec loss_scale;
 };
 
 // What happens where one document of a sequence ends and the next begins.

@@ -34,6 +34,7 @@ Activity ActivityOf(const pb::Op& op) {
     case CostClass::kAttention:
     case CostClass::kAttentionBackward: return Activity::kAttention;
     case CostClass::kMemoryBound: return Activity::kMemoryBound;
+    case CostClass::kOptimizerGemm:
     case CostClass::kOptimizer: return Activity::kOptimizer;
     case CostClass::kCommunication: break;
   }

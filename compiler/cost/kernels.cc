@@ -43,6 +43,7 @@ double AttentionFlops(const KernelShape& shape, double gemms) {
 // also covers the rounding.
 double ExecutedFlops(const KernelShape& shape) {
   switch (shape.cost) {
+    case CostClass::kOptimizerGemm:
     case CostClass::kGemm: return TiledFlops(shape.groups, shape.rows, shape.cols, shape.depth);
     case CostClass::kGroupedGemm:
       return TiledFlops(1, shape.groups * (shape.rows + kTile / 2), shape.cols, shape.depth);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "schema/operands.h"
 #include "schema/work.h"
@@ -11,23 +11,31 @@ namespace mplan {
 
 double ModelFlops::Total() const { return std::accumulate(layers.begin(), layers.end(), embedding + head); }
 
+// Each GEMM has two more in the backward pass, one for each operand that needs a gradient.
 ModelFlops CountFlops(const Module& module) {
-  // Each GEMM has two more in the backward pass.
-  constexpr double kPasses = 3;
-  std::unordered_set<TensorId> routers;
-  for (const Weight& weight : module.weights) {
-    if (weight.role == Weight::Role::kRouter) routers.insert(weight.value);
-  }
-  const auto is_router = [&routers](const Operand& operand) { return routers.contains(operand.tensor); };
+  std::unordered_map<TensorId, const Weight*> weights;
+  for (const Weight& weight : module.weights) weights[weight.value] = &weight;
   const pb::Training& training = module.plan.training();
   const double tokens = static_cast<double>(training.micro_batch()) * training.seq_length();
   const Stage& model = module.stages.front();
   ModelFlops flops = {.layers = std::vector<double>(model.layers)};
+  bool trains_earlier_weights = false;
   for (const Instruction& instruction : model.training.code) {
-    if (std::ranges::any_of(Operands(instruction.op), is_router)) continue;
+    double passes = trains_earlier_weights ? 3 : 1;
+    for (const Operand& operand : Operands(instruction.op)) {
+      const auto found = weights.find(operand.tensor);
+      if (found == weights.end()) continue;
+      const Weight& weight = *found->second;
+      if (weight.role == Weight::Role::kRouter) {
+        passes = 0;
+      } else if (weight.role != Weight::Role::kVector && weight.role != Weight::Role::kFilters) {
+        passes = 1 + (trains_earlier_weights ? 1 : 0) + (weight.IsFrozen() ? 0 : 1);
+      }
+      trains_earlier_weights |= !weight.IsFrozen() && !weight.gradient_free;
+    }
     double& outside = instruction.layer == kHeadLayer ? flops.head : flops.embedding;
     (model.HasLayer(instruction.layer) ? flops.layers[instruction.layer] : outside) +=
-        kPasses * WorkOf(module.plan, module.tensors.table(), instruction.op, /*accumulates=*/false).flops /
+        passes * WorkOf(module.plan, module.tensors.table(), instruction.op, /*accumulates=*/false).flops /
         tokens;
   }
   return flops;

@@ -79,6 +79,17 @@ struct Stage {
   bool HasLayer(int layer) const { return layer >= first_layer && layer - first_layer < layers; }
 };
 
+// How the config has a weight trained.
+struct Treatment {
+  enum class Update : uint8_t { kFrozen, kBalancing, kAdamW, kMuon };
+
+  Update update = Update::kAdamW;
+  double lr_factor = 1;
+  double weight_decay = 0;
+
+  auto operator<=>(const Treatment&) const = default;
+};
+
 // Parameters that one op uses as a single tensor, such as the query, key and value matrices.
 struct Weight {
   enum class Role : uint8_t {
@@ -101,9 +112,13 @@ struct Weight {
   bool gradient_free = false;
 
   std::vector<pb::Piece> pieces;  // One after another. They get their offsets in a bucket.
+  std::vector<bool> continues;    // For each piece: whether Muon takes it and the one before as one matrix.
+  Treatment treatment;
   bool on_two_stages = false;
   TensorId value = kNoTensor;
   TensorId gradient = kNoTensor;
+
+  bool IsFrozen() const { return treatment.update == Treatment::Update::kFrozen; }
 };
 
 // What the model calls a parameter, for the hook that records it.

@@ -18,8 +18,10 @@ PlainHeads::PlainHeads(Module& module, const LayerPlace& place) : model_(module.
   const std::string& scope = place.scope;
   const int64_t queries = model_.heads * model_.head_size;
   const int64_t keys = model_.kv_heads * model_.head_size;
+  const bool fused = !module.spec.optimizer.muon.split_qkv;
   qkv_ = LinearLayer::ColumnParallel(
-      module, scope + "qkv", {{scope + "query", queries}, {scope + "key", keys}, {scope + "value", keys}},
+      module, scope + "qkv",
+      {{scope + "query", queries}, {scope + "key", keys, fused}, {scope + "value", keys, fused}},
       model_.qkv_bias, {.head_size = model_.head_size});
   LabelPart(module, qkv_.matrix, 0, pb::Q_WEIGHTS, place.index);
   LabelPart(module, qkv_.matrix, 1, pb::K_WEIGHTS, place.index);
@@ -76,7 +78,8 @@ TensorId PlainHeads::NormalizeAllHeads(Forward& pass, TensorId qkv) const {
 LatentHeads::LatentHeads(Module& module, const LayerPlace& place) : model_(module.spec.model) {
   const std::string& scope = place.scope;
   const MlaSpec& mla = model_.mla;
-  std::vector<Part> latents = {{scope + "kv_down", mla.kv_rank}, {scope + "shared_key", mla.rope_size}};
+  std::vector<Part> latents = {{scope + "kv_down", mla.kv_rank},
+                               {scope + "shared_key", mla.rope_size, /*continues=*/true}};
   if (mla.query_rank > 0) {
     latents.insert(latents.begin(), {scope + "query_down", mla.query_rank});
     query_norm_ = NormLayer::Declare(module, scope + "query_down_norm", mla.query_rank);
@@ -91,7 +94,7 @@ LatentHeads::LatentHeads(Module& module, const LayerPlace& place) : model_(modul
                                     Weight::Parallel::kColumn);
   kv_ = LinearLayer::WithoutBias(module, scope + "kv",
                                  {{scope + "key", model_.heads * (model_.head_size - mla.rope_size)},
-                                  {scope + "value", model_.heads * mla.value_size}},
+                                  {scope + "value", model_.heads * mla.value_size, /*continues=*/true}},
                                  mla.kv_rank, Weight::Parallel::kColumn);
   LabelPart(module, query_.matrix, 0, pb::Q_WEIGHTS, place.index);
   LabelPart(module, kv_.matrix, 0, pb::K_WEIGHTS, place.index);

@@ -18,7 +18,7 @@ Mlp::Mlp(Module& module, const LayerPlace& place, std::string prefix, int64_t wi
   for (int64_t expert = 0; expert < std::max<int64_t>(experts, 1); ++expert) {
     const std::string own = has_experts_ ? fmt::format("{}experts.{}.", scope, expert) : scope;
     if (model.HasGatedMlp()) ins.push_back({own + "gate", width});
-    ins.push_back({own + "up", width});
+    ins.push_back({own + "up", width, model.HasGatedMlp() && !module.spec.optimizer.muon.split_gate_up});
     outs.push_back({own + "down", model.hidden});
   }
   in_ = LinearLayer::ColumnParallel(module, scope + "mlp_in", ins, model.bias, {.experts = experts});

@@ -44,6 +44,7 @@ TensorId DeclareMatrix(Module& module, const std::string& name, const std::vecto
   int64_t rows = 0;
   for (const Part& part : parts) {
     AddPiece(module, weight, part.name + ".weight", part.outputs, inputs, init);
+    weight.continues.push_back(part.continues);
     rows += part.outputs;
   }
   return AddWeight(module, std::move(weight), name + ".weight", rows, inputs);

@@ -12,6 +12,7 @@ namespace mplan {
 struct Part {
   std::string name;
   int64_t outputs = 0;
+  bool continues = false;  // To Muon, it and the part before are one matrix.
 };
 
 // A parameter's first values: normal, or uniform within the deviation.

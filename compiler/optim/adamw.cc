@@ -4,9 +4,9 @@
 
 namespace mplan {
 
-Optimizer AdamW(const OptimizerSpec& spec, double weight_decay) {
+Optimizer AdamW(const OptimizerSpec& spec, const Treatment& treatment) {
   const pb::DType dtype = spec.state_precision == Storage::kBf16 ? pb::BF16 : pb::F32;
-  const auto update = [spec, weight_decay](Builder& b, const BucketShard& shard) {
+  const auto update = [spec, treatment](Builder& b, const BucketShard& shard) {
     pb::AdamW& op = *b.Emit().mutable_adam_w();
     op.set_gradients(shard.gradients);
     op.set_state(b.module().State(kStepState));
@@ -14,7 +14,8 @@ Optimizer AdamW(const OptimizerSpec& spec, double weight_decay) {
     op.set_exp_avg(shard.state.at(0));
     op.set_exp_avg_sq(shard.state.at(1));
     op.set_weights(shard.weights);
-    op.set_weight_decay(static_cast<float>(weight_decay));
+    op.set_weight_decay(static_cast<float>(treatment.weight_decay));
+    if (treatment.lr_factor != 1) op.set_lr_factor(static_cast<float>(treatment.lr_factor));
     op.set_beta1(spec.beta1);
     op.set_beta2(spec.beta2);
     op.set_epsilon(spec.epsilon);

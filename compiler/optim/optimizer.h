@@ -21,13 +21,19 @@ struct StateSpec {
 struct BucketShard {
   TensorId gradients = kNoTensor;  // Reduced.
   TensorId master = kNoTensor;
-  TensorId weights = kNoTensor;  // The master's rounded copy. Absent if the weights are their own master.
-  std::vector<TensorId> state;   // In the order of Optimizer::state.
+  TensorId weights = kNoTensor;    // The master's rounded copy. Absent if the weights are their own master.
+  std::vector<TensorId> state;     // In the order of Optimizer::state.
+  TensorId direction = kNoTensor;  // What became of Optimizer::direction.
 };
 
 struct Optimizer {
   std::vector<StateSpec> state;
   std::function<void(Builder&, const BucketShard&)> update;
+  // Only an optimizer that works on whole matrices has these two. The first gives a value for each element of
+  // the shard, and changes no state. Each matrix of those values then goes to one rank, for the second, which
+  // gets its op with all but the mathematics filled in.
+  std::function<TensorId(Builder&, const BucketShard&)> direction;
+  std::function<void(pb::Orthogonalize&)> orthogonalize;
 };
 
 // A weight belongs to the first group that takes it.
@@ -37,9 +43,14 @@ struct ParameterGroup {
   Optimizer optimizer;
 };
 
-std::vector<ParameterGroup> ParameterGroups(const OptimizerSpec& spec);
+// Gives each weight of a model its treatment. Throws a BadPattern.
+void TreatWeights(Module& module);
 
-Optimizer AdamW(const OptimizerSpec& spec, double weight_decay);
+// One for each treatment.
+std::vector<ParameterGroup> ParameterGroups(const Module& module);
+
+Optimizer AdamW(const OptimizerSpec& spec, const Treatment& treatment);
+Optimizer Muon(const OptimizerSpec& spec, const Treatment& treatment);
 // DeepSeek-V3's update of the routers' balancing biases.
 Optimizer LoadBalancing();
 

@@ -18,6 +18,9 @@ void CutStages(Module& module);
 // Appends the backward pass to each stage's training code.
 void Differentiate(Module& module);
 
+// Removes the gradients of frozen weights, and all that only they need.
+void DropFrozenGradients(Module& module);
+
 // Runs the output layer, the loss and their gradients for some of the tokens at a time.
 void ChunkLosses(Module& module);
 

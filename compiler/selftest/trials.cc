@@ -69,97 +69,134 @@ Settings WideModel(int64_t world, int64_t n) {
           Set("train.global_batch", 8 * world)};
 }
 
+// The models and the axes' settings for groups of `n`.
+class TrialList {
+ public:
+  TrialList(int64_t world, int64_t n) : world_(world), n_(n) {}
+
+  std::vector<SelftestTrial> Layouts() const {
+    const Settings muon = With(dense_, {"optimizer.kind=muon"});
+    const std::string overlap = "parallel.tensor_overlap=true";
+    return {
+        {Kind::kLayout,
+         "data",
+         1,
+         dense_,
+         {"parallel.distributed_optimizer=false", "parallel.bucket_elements=20000"}},
+        {Kind::kLayout, "distributed optimizer", 1, dense_, {"parallel.bucket_elements=20000"}},
+        {Kind::kLayout, "optimizer instances", n_, dense_, {Set("parallel.optimizer_instances", n_)}},
+        {Kind::kLayout, "FSDP", 1, dense_, {"parallel.fsdp=true", "parallel.bucket_elements=20000"}},
+        {Kind::kLayout,
+         "offload",
+         1,
+         narrow_,
+         {"optimizer.offload=true", "train.offload_activations=true", "parallel.bucket_elements=20000"},
+         kBf16Tolerance},
+        {Kind::kLayout, "tensor", n_, dense_, {tensor_, "parallel.sequence=false"}},
+        {Kind::kLayout, "tensor overlap", n_, dense_, {tensor_, overlap, "parallel.peer_memory=false"}},
+        // So small a model takes copy engines only where its link is said to be slow.
+        {Kind::kLayout, "peer memory", n_, dense_, {tensor_, overlap, "cluster.nvlink_gb_per_s=0.01"}},
+        {Kind::kLayout, "sequence in bf16", n_, narrow_, {tensor_}, kBf16Tolerance},
+        {Kind::kLayout, "chunked loss", n_, dense_, {tensor_, "train.loss_chunk_tokens=24"}},
+        {Kind::kLayout, "pipeline", n_, dense_, {pipeline_}},
+        {Kind::kLayout, "interleaved pipeline", n_, dense_, {pipeline_, "parallel.virtual_stages=2"}},
+        {Kind::kLayout, "zero-bubble pipeline", n_, dense_, {pipeline_, "parallel.schedule=zero-bubble"}},
+        {Kind::kLayout, "ZB-V pipeline", n_, dense_, {pipeline_, "parallel.schedule=zb-v"}},
+        {Kind::kLayout, "context", n_, dense_, {context_}},
+        {Kind::kLayout, "Muon", 1, muon, {"parallel.bucket_elements=20000"}},
+        {Kind::kLayout,
+         "Muon across tensor ranks",
+         n_,
+         muon,
+         {tensor_, "parallel.distributed_optimizer=false"}},
+        {Kind::kLayout,
+         "frozen layers",
+         n_,
+         With(dense_, {"optimizer.frozen=embedding.*,layers.0.*"}),
+         {pipeline_}},
+    };
+  }
+
+  std::vector<SelftestTrial> Layers() const {
+    // Each token goes to every expert, so no rounding can change a choice.
+    const Settings sparse = With(dense_, {Set("model.moe.experts", 2 * n_), Set("model.moe.top_k", 2 * n_),
+                                          "model.moe.balance_loss=0.1"});
+    const std::string expert = Set("parallel.expert", n_);
+    const int64_t wide = WideGroupFor(world_);
+    return {
+        {Kind::kLayout,
+         "windows in bf16",
+         n_,
+         With(narrow_, {"model.window=12", "model.layer_types=sliding_attention,full_attention"}),
+         {context_},
+         kBf16Tolerance},
+        {Kind::kLayout, "context all-to-all", n_, dense_, {context_, Set("parallel.context_inner", n_)}},
+        {Kind::kLayout,
+         "QK norm across tensor ranks",
+         n_,
+         With(dense_, {"model.qk_norm=true", "model.qk_norm_scope=all"}),
+         {tensor_}},
+        // The epsilon keeps the norm of a head that is nearly zero from blowing rounding up.
+        {Kind::kLayout,
+         "Gated DeltaNet across context ranks",
+         n_,
+         With(dense_,
+              {"model.layers=2", "model.layer_types=linear_attention,full_attention",
+               Set("model.delta_net.key_heads", n_), Set("model.delta_net.value_heads", 2 * n_),
+               "model.delta_net.key_size=16", "model.delta_net.value_size=16", "model.norm_epsilon=1e-2"}),
+         {context_}},
+        {Kind::kLayout, "experts", n_, sparse, {expert}},
+        {Kind::kLayout,
+         "experts in a wide group",
+         wide,
+         With(sparse, {Set("model.moe.experts", wide), Set("model.moe.top_k", wide)}),
+         {Set("parallel.expert", wide)}},
+        {Kind::kLayout, "experts and tensor", n_ * n_, sparse, {tensor_, expert}},
+        {Kind::kLayout,
+         "shared expert",
+         n_,
+         With(sparse, {Set("model.moe.shared_ffn_hidden", 32 * n_), "model.moe.shared_gate=true"}),
+         {tensor_, expert, "parallel.expert_tensor=1"}},
+    };
+  }
+
+  std::vector<SelftestTrial> Runs(int64_t ranks_per_node, bool on_cpus) const {
+    // A whole node's exchange is where NCCL needs most memory.
+    const int64_t node = ranks_per_node > 1 ? ranks_per_node : n_;
+    const Settings timed = on_cpus ? dense_ : WideModel(world_, n_);
+    return {
+        {Kind::kLayout, "tensor and pipeline", n_ * n_, dense_, {tensor_, pipeline_, "train.recompute=full"}},
+        // The layout is that of the second start, in which each rank needs what all the others saved.
+        {Kind::kResume, "save and resume", 1, dense_, {"parallel.distributed_optimizer=false"}},
+        {Kind::kSpeed, "speed of data", 1, timed, {}},
+        {Kind::kSpeed, "speed of tensor", n_, timed, {tensor_}},
+        {Kind::kSpeed,
+         "speed of experts",
+         node,
+         With(timed, {Set("model.moe.experts", 2 * node), Set("model.ffn_hidden", on_cpus ? 32 : 1024)}),
+         {Set("parallel.expert", node)}},
+    };
+  }
+
+ private:
+  int64_t world_;
+  int64_t n_;
+  std::string tensor_ = Set("parallel.tensor", n_);
+  std::string pipeline_ = Set("parallel.pipeline", n_);
+  std::string context_ = Set("parallel.context", n_);
+  Settings dense_ = TinyModel(world_, n_);
+  // Rounding adds up over the layers. The rate keeps the second step's weights, and so its gradients, close.
+  Settings narrow_ = With(dense_, {"model.layers=2", "train.precision=bf16", "optimizer.lr=1e-4"});
+};
+
 }  // namespace
 
 std::vector<SelftestTrial> Trials(int64_t world, int64_t ranks_per_node, bool on_cpus) {
-  const int64_t n = GroupSizeFor(world);
-  const std::string tensor = Set("parallel.tensor", n);
-  const std::string pipeline = Set("parallel.pipeline", n);
-  const std::string context = Set("parallel.context", n);
-  const std::string expert = Set("parallel.expert", n);
-  const std::string experts = Set("model.moe.experts", 2 * n);
-
-  const Settings dense = TinyModel(world, n);
-  // Each token goes to every expert, so no rounding can change a choice.
-  const Settings sparse = With(dense, {experts, Set("model.moe.top_k", 2 * n), "model.moe.balance_loss=0.1"});
-  // Rounding adds up over the layers. The rate keeps the second step's weights, and so its gradients, close.
-  const Settings narrow = With(dense, {"model.layers=2", "train.precision=bf16", "optimizer.lr=1e-4"});
-  const std::string overlap = "parallel.tensor_overlap=true";
-  const int64_t wide = WideGroupFor(world);
-  // A whole node's exchange is where NCCL needs most memory.
-  const int64_t node = ranks_per_node > 1 ? ranks_per_node : n;
-  const Settings timed = on_cpus ? dense : WideModel(world, n);
-
-  return {
-      {Kind::kLayout,
-       "data",
-       1,
-       dense,
-       {"parallel.distributed_optimizer=false", "parallel.bucket_elements=20000"}},
-      {Kind::kLayout, "distributed optimizer", 1, dense, {"parallel.bucket_elements=20000"}},
-      {Kind::kLayout, "optimizer instances", n, dense, {Set("parallel.optimizer_instances", n)}},
-      {Kind::kLayout, "FSDP", 1, dense, {"parallel.fsdp=true", "parallel.bucket_elements=20000"}},
-      {Kind::kLayout,
-       "offload",
-       1,
-       narrow,
-       {"optimizer.offload=true", "train.offload_activations=true", "parallel.bucket_elements=20000"},
-       kBf16Tolerance},
-      {Kind::kLayout, "tensor", n, dense, {tensor, "parallel.sequence=false"}},
-      {Kind::kLayout, "tensor overlap", n, dense, {tensor, overlap, "parallel.peer_memory=false"}},
-      // So small a model takes copy engines only where its link is said to be slow.
-      {Kind::kLayout, "peer memory", n, dense, {tensor, overlap, "cluster.nvlink_gb_per_s=0.01"}},
-      {Kind::kLayout, "sequence in bf16", n, narrow, {tensor}, kBf16Tolerance},
-      {Kind::kLayout, "chunked loss", n, dense, {tensor, "train.loss_chunk_tokens=24"}},
-      {Kind::kLayout, "pipeline", n, dense, {pipeline}},
-      {Kind::kLayout, "interleaved pipeline", n, dense, {pipeline, "parallel.virtual_stages=2"}},
-      {Kind::kLayout, "zero-bubble pipeline", n, dense, {pipeline, "parallel.schedule=zero-bubble"}},
-      {Kind::kLayout, "ZB-V pipeline", n, dense, {pipeline, "parallel.schedule=zb-v"}},
-      {Kind::kLayout, "context", n, dense, {context}},
-      {Kind::kLayout,
-       "windows in bf16",
-       n,
-       With(narrow, {"model.window=12", "model.layer_types=sliding_attention,full_attention"}),
-       {context},
-       kBf16Tolerance},
-      {Kind::kLayout, "context all-to-all", n, dense, {context, Set("parallel.context_inner", n)}},
-      {Kind::kLayout,
-       "QK norm across tensor ranks",
-       n,
-       With(dense, {"model.qk_norm=true", "model.qk_norm_scope=all"}),
-       {tensor}},
-      // The epsilon keeps the norm of a head that is nearly zero from blowing rounding up.
-      {Kind::kLayout,
-       "Gated DeltaNet across context ranks",
-       n,
-       With(dense,
-            {"model.layers=2", "model.layer_types=linear_attention,full_attention",
-             Set("model.delta_net.key_heads", n), Set("model.delta_net.value_heads", 2 * n),
-             "model.delta_net.key_size=16", "model.delta_net.value_size=16", "model.norm_epsilon=1e-2"}),
-       {context}},
-      {Kind::kLayout, "experts", n, sparse, {expert}},
-      {Kind::kLayout,
-       "experts in a wide group",
-       wide,
-       With(sparse, {Set("model.moe.experts", wide), Set("model.moe.top_k", wide)}),
-       {Set("parallel.expert", wide)}},
-      {Kind::kLayout, "experts and tensor", n * n, sparse, {tensor, expert}},
-      {Kind::kLayout,
-       "shared expert",
-       n,
-       With(sparse, {Set("model.moe.shared_ffn_hidden", 32 * n), "model.moe.shared_gate=true"}),
-       {tensor, expert, "parallel.expert_tensor=1"}},
-      {Kind::kLayout, "tensor and pipeline", n * n, dense, {tensor, pipeline, "train.recompute=full"}},
-      // The layout is that of the second start, in which each rank needs what all the others saved.
-      {Kind::kResume, "save and resume", 1, dense, {"parallel.distributed_optimizer=false"}},
-      {Kind::kSpeed, "speed of data", 1, timed, {}},
-      {Kind::kSpeed, "speed of tensor", n, timed, {tensor}},
-      {Kind::kSpeed,
-       "speed of experts",
-       node,
-       With(timed, {Set("model.moe.experts", 2 * node), Set("model.ffn_hidden", on_cpus ? 32 : 1024)}),
-       {Set("parallel.expert", node)}},
-  };
+  const TrialList list(world, GroupSizeFor(world));
+  std::vector<SelftestTrial> trials = list.Layouts();
+  for (const std::vector<SelftestTrial>& more : {list.Layers(), list.Runs(ranks_per_node, on_cpus)})
+    trials.insert(trials.end(), more.begin(), more.end());
+  return trials;
 }
 
 }  // namespace mplan

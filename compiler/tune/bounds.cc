@@ -101,6 +101,10 @@ FamilyBounds::FamilyBounds(Config config, const Hardware& hardware)
   pb::BatchPhase& phase = *training.add_phases();
   phase.set_steps(1);
   phase.set_samples(parallel.data * config_.spec.train.micro_batch);
+  // A short model lacks the layers that patterns name. Training only the final norm costs the least.
+  OptimizerSpec& optimizer = config_.spec.optimizer;
+  optimizer.lr_factors = optimizer.weight_decays = optimizer.muon.exclude = {};
+  if (!optimizer.frozen.empty()) optimizer.frozen = {"[!f]*"};
   config_.origins.clear();
   config_.settings.clear_config_json();
   config_.settings.clear_capture();

@@ -37,6 +37,10 @@ Reductions::Reductions(const Rank& rank, Groups& groups)
     : rank_(rank), groups_(groups), bucket_of_buffer_(rank.program().buffers_size(), -1) {
   const std::vector<std::vector<int>> stages = StagesOfParameters(rank);
   for (const pb::Bucket& stored : rank.program().buckets()) {
+    if (stored.gradients() == kNoTensor) {
+      buckets_.push_back({.index = static_cast<int>(buckets_.size())});
+      continue;
+    }
     const pb::Tensor& flat = rank.program().tensors(static_cast<int>(stored.gradients()));
     const int index = bucket_of_buffer_[flat.buffer()] = static_cast<int>(buckets_.size());
     Bucket& bucket = buckets_.emplace_back(Bucket{.index = index, .whole = ViewOf(rank, stored.gradients())});
@@ -268,12 +272,13 @@ void Reductions::RequireCountedOnce(const Bucket& bucket, float weight) const {
 
 void Reductions::Consume(const ResolvedOp& op, const Access& access, Bucket& bucket) {
   const bool measures = op.role == WeightRole::kMeasuresGradient;
-  if (!measures && op.role != WeightRole::kUpdatesWeights) return;
+  const bool prepares = op.role == WeightRole::kPreparesUpdate;
+  if (!measures && !prepares && op.role != WeightRole::kUpdatesWeights) return;
   RequireComplete(bucket);
   RequireReduced(bucket);
   if (access.view != bucket.valid) throw Error("does not take the reduced part of bucket {}", bucket.index);
   if (measures) RequireCountedOnce(bucket, op.op->has_sum_squares() ? op.op->sum_squares().weight() : 1);
-  ++(measures ? bucket.measured : bucket.updated);
+  if (!prepares) ++(measures ? bucket.measured : bucket.updated);
 }
 
 void Reductions::EndTrainingSchedule() const {
@@ -283,6 +288,7 @@ void Reductions::EndTrainingSchedule() const {
       if (left != bucket.gradients.end()) throw Error("a sum for `{}` never reaches its shard", *left->name);
       continue;
     }
+    if (bucket.gradients.empty()) continue;  // It is frozen.
     const int due_in_norm = bucket.gradients.front().sharding.gradient_free ? 0 : 1;
     if (bucket.measured != due_in_norm || bucket.updated != 1) {
       throw Error("a step counts bucket {} in the norm {} times and updates it {} times", bucket.index,

@@ -64,7 +64,7 @@ void Totals::Run(const ResolvedOp& op) {
     has_amax_ |= std::ranges::all_of(op.accesses,
                                      [this](const Access& access) { return access.view.first == scales_; });
   }
-  if (op.role == WeightRole::kUpdatesWeights && !prepared_) throw Error("runs before the update is prepared");
+  if (op.role >= WeightRole::kPreparesUpdate && !prepared_) throw Error("runs before the update is prepared");
   VisitOp(*op.op, [this](const auto& details) { Check(details); });
 }
 

@@ -49,6 +49,9 @@ bool Weights::FollowStaged(const ResolvedOp& op) {
     const auto found = staged_.find(access.tensor->buffer());
     if (found == staged_.end()) continue;
     Staged& staged = found->second;
+    if (op.role == WeightRole::kPreparesUpdate && access.view == staged.copy &&
+        staged.step == Staged::kLoaded && !access.writes)
+      continue;
     Staged::Step step = Staged::kAbsent;
     if (op.role == WeightRole::kUpdatesWeights) step = Staged::kUpdated;
     if (copies && (access.writes ? op.accesses.front() : op.accesses.back()).view == staged.home)
@@ -87,7 +90,7 @@ bool Weights::Gathers(const ResolvedOp& op, const pb::Bucket& bucket) const {
 // It reads the bucket's share of the gradients, and updates exactly the master weights, all of the
 // optimizer's state and its share of the weights, which may be the master itself.
 bool Weights::Updates(const ResolvedOp& op, const pb::Bucket& bucket) const {
-  if (op.role != WeightRole::kUpdatesWeights) return false;
+  if (op.role != WeightRole::kUpdatesWeights || bucket.gradients() == kNoTensor) return false;
   std::vector<View> due;
   for (const TensorId id : SavedTensors(bucket)) due.push_back(ViewOf(rank_, id));
   bool reads_gradients = false;
@@ -139,7 +142,8 @@ void Weights::Run(const ResolvedOp& op) {
       if (!Updates(op, bucket))
         throw Error("changes bucket {}, but is neither its gather nor its update", index);
       state = State::kUpdated;
-    } else if (state != State::kWhole) {
+    } else if (state == State::kUpdated ||
+               (state == State::kSharded && op.role != WeightRole::kPreparesUpdate)) {
       throw Error("uses the weights of bucket {} {}", index,
                   state == State::kSharded ? "before they are gathered" : "after their update");
     }

@@ -71,7 +71,8 @@ void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
   for (const pb::Bucket& bucket : rank.program().buckets()) {
     const View master = executor[bucket.master()];
     Scatter(rank, bucket, Download(device, master, 0, master.elements()), "weights/", 1, tensors);
-    if (!loss_scale || rank.plan().parameters(static_cast<int>(bucket.pieces(0).parameter())).gradient_free())
+    if (!loss_scale || bucket.gradients() == kNoTensor ||
+        rank.plan().parameters(static_cast<int>(bucket.pieces(0).parameter())).gradient_free())
       continue;
     const int64_t first = rank.Coordinate(ShareAxis(rank.program(), bucket)) * master.elements();
     Scatter(rank, bucket, Download(device, executor[bucket.gradients()], first, master.elements()),

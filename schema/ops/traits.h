@@ -30,6 +30,7 @@ enum class CostClass : uint8_t {
   kScan,  // Memory-bound, but for steps that must follow each other.
   kMemoryBound,
   kOptimizer,
+  kOptimizerGemm,
   kCommunication,
 };
 
@@ -47,6 +48,7 @@ enum class WeightRole : uint8_t {
   kNoWeightRole,
   kSumsGradient,      // Its SUM operands are sums over tokens, and may be gradients of weights.
   kMeasuresGradient,  // It reads finished gradients for their norm.
+  kPreparesUpdate,    // It reads finished gradients and the optimizer's state, and changes neither.
   kUpdatesWeights,    // It reads finished gradients, and writes the weights and the optimizer's state.
 };
 

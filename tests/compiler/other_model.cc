@@ -99,8 +99,8 @@ void BuildOtherModel(Module& module) {
   }
 }
 
-std::vector<ParameterGroup> GroupsOnHost(const OptimizerSpec& spec) {
-  std::vector<ParameterGroup> groups = ParameterGroups(spec);
+std::vector<ParameterGroup> GroupsOnHost(const Module& module) {
+  std::vector<ParameterGroup> groups = ParameterGroups(module);
   for (StateSpec& state : groups.back().optimizer.state) state.space = pb::Buffer::HOST;
   return groups;
 }

@@ -297,6 +297,30 @@ FEATURES |= {
 }
 
 
+MUON = {"optimizer.kind": "muon"}
+FUSED = {"optimizer.muon.split_qkv": False, "optimizer.muon.split_gate_up": False}
+MODELS |= {
+    "muon": MODELS["few-kv"] | MUON,
+    "muon-fused": MODELS["llama"] | MUON | FUSED | {"optimizer.lr_factors": ["layers.1.*=2"]},
+    "muon-experts": MODELS["shared"] | MUON,
+    "muon-mla": MODELS["dense-mla"] | MUON,
+    "frozen-start": MODELS["llama"] | {"optimizer.frozen": ["embedding.*", "layers.[0-2].*"]},
+    "frozen-parts": MODELS["shared-gpt2"]
+    | MUON
+    | {"optimizer.frozen": ["embedding.*", "*.experts.*.weight", "*norm.bias", "layers.2.*"]},
+}
+SMALL_BUCKETS = {"bucket_elements": 5000, "train.micro_batch": 1}
+FEATURES |= {
+    "muon-rounds": ("muon", 4, SMALL_BUCKETS | {"tensor": 2, "optimizer.offload": True}),
+    "muon-one-bucket": ("muon", 4, {"tensor": 4}),
+    "muon-replicas": ("muon-fused", 4, {"tensor": 2, "distributed_optimizer": False}),
+    "muon-hsdp": ("muon-mla", 8, FSDP | {"tensor": 2, "optimizer_instances": 2}),
+    "muon-experts": ("muon-experts", 8, SMALL_BUCKETS | {"tensor": 2, "expert": 2}),
+    "frozen-stages": ("frozen-start", 4, {"pipeline": 4, "schedule": "zero-bubble"}),
+    "frozen-fsdp": ("frozen-parts", 4, FSDP | {"pipeline": 2, "virtual_stages": 2}),
+}
+
+
 def layout(gpus, keys):
     # On a link so slow, even a tiny model's gathers go to the copy engines.
     slow = {"cluster.nvlink_gb_per_s": 0.01} if keys.get("tensor_overlap") else {}

@@ -42,7 +42,7 @@ void TakeOwnTensors(const pb::Program& table, pb::Program& program) {
   for (pb::State& state : *program.mutable_state()) state.set_tensor(own(state.tensor()));
   for (pb::Bucket& bucket : *program.mutable_buckets()) {
     bucket.set_weights(own(bucket.weights()));
-    bucket.set_gradients(own(bucket.gradients()));
+    if (bucket.gradients() != kNoTensor) bucket.set_gradients(own(bucket.gradients()));
     bucket.set_master(own(bucket.master()));
     for (pb::State& state : *bucket.mutable_state()) state.set_tensor(own(state.tensor()));
   }

@@ -107,7 +107,7 @@ class Quantizer {
       if (gemm.b() == layer->weight) {
         ForEachToken(gemm, *layer);
       } else {
-        gemm.set_a(Transpose(casts_.at({gemm.a(), layer->index}), ".gradient_t"));
+        gemm.set_a(Transpose(GradientCast(gemm.a(), *layer), ".gradient_t"));
         gemm.set_b(Transpose(casts_.at({gemm.b(), layer->index}), ".input_t"));
       }
       gemm.set_a_scale(b_.TypeOf(gemm.a()).scale);
@@ -121,20 +121,34 @@ class Quantizer {
   void ForEachToken(pb::Gemm& gemm, const Layer& layer) {
     const bool forward = gemm.transpose_b();
     auto gather = gathers_.extract(gemm.a());
-    TensorId tokens = CastTokens(gather ? gather.mapped().op.collective().x() : gemm.a(), layer,
-                                 forward ? Role::kInput : Role::kGradient);
+    const TensorId tokens = CastTokens(gather ? gather.mapped().op.collective().x() : gemm.a(), layer,
+                                       forward ? Role::kInput : Role::kGradient);
     gemm.set_b(forward ? CastWeight(layer) : CastTransposedWeight(layer));
-    if (gather) {
-      Type gathered = b_.TypeOf(gemm.a());
-      gathered.dtype = b_.TypeOf(tokens).dtype;
-      gathered.scale = b_.TypeOf(tokens).scale;
-      b_.tensors().Retype(gemm.a(), gathered);
-      gather.mapped().op.mutable_collective()->set_x(std::exchange(tokens, gemm.a()));
-      code_.push_back(std::move(gather.mapped()));
-    }
-    gemm.set_a(casts_[{gemm.a(), layer.index}] = tokens);
+    gemm.set_a(casts_[{gemm.a(), layer.index}] =
+                   gather ? Gather(std::move(gather.mapped()), tokens) : tokens);
     // A gradient's terms differ too much in size for it.
     gemm.set_fast_accumulation(forward);
+  }
+
+  // The input's gradient has made it, unless all earlier weights are frozen.
+  TensorId GradientCast(TensorId gradient, const Layer& layer) {
+    if (const auto found = casts_.find({gradient, layer.index}); found != casts_.end()) return found->second;
+    auto gather = gathers_.extract(gradient);
+    const TensorId tokens =
+        CastTokens(gather ? gather.mapped().op.collective().x() : gradient, layer, Role::kGradient);
+    return gather ? Gather(std::move(gather.mapped()), tokens) : tokens;
+  }
+
+  TensorId Gather(Instruction gather, TensorId cast) {
+    pb::Collective& op = *gather.op.mutable_collective();
+    const TensorId out = op.out();
+    Type gathered = b_.TypeOf(out);
+    gathered.dtype = b_.TypeOf(cast).dtype;
+    gathered.scale = b_.TypeOf(cast).scale;
+    b_.tensors().Retype(out, gathered);
+    op.set_x(cast);
+    code_.push_back(std::move(gather));
+    return out;
   }
 
   TensorId CastTokens(TensorId x, const Layer& layer, Role role) {

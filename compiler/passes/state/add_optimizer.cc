@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <deque>
 #include <iterator>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include "compiler/passes/passes.h"
 #include "compiler/passes/state/buckets.h"
 #include "compiler/passes/state/fsdp.h"
+#include "compiler/passes/state/owners.h"
 #include "schema/state.h"
 #include "schema/workspace.h"
 
@@ -73,7 +73,8 @@ class UpdateWriter {
 
   void ReduceDuringBackward(size_t index) {
     const Replicas replicas = ReplicasOf(contents_[index].kind);
-    if (Members(replicas.all) == 1 || contents_[index].kind.fully_sharded) return;
+    if (Members(replicas.all) == 1 || contents_[index].kind.fully_sharded || contents_[index].kind.frozen)
+      return;
     const pb::Bucket& bucket = rank_.buckets[index];
     const TensorId shard = Shard(index, bucket.gradients());
     const OpPlace place = contents_[index].complete;
@@ -120,6 +121,7 @@ class UpdateWriter {
         op.set_shard_only(shard_only);
       };
       initialize(bucket.weights(), false);
+      if (contents_[index].kind.frozen) continue;
       if (HasMasterCopy(module_.spec, contents_[index].kind)) initialize(bucket.master(), true);
       // Nothing else writes the gradients' padding, which the norm and the update read.
       Zero(b.Named(NameInBucket(index, "zero")), bucket.gradients());
@@ -174,7 +176,10 @@ class UpdateWriter {
 
   void Update() {
     Builder b(module_, rank_.update);
-    for (size_t index = 0; index < rank_.buckets.size(); ++index) Measure(b, index);
+    for (size_t index = 0; index < rank_.buckets.size(); ++index) {
+      if (!contents_[index].kind.frozen) Measure(b, index);
+    }
+    if (!has_squares_) Zero(b.Named("no gradient"), squares_);
     SumOverWorld(b, module_.totals);
     for (const Metric& metric : module_.metrics) Total(b, metric);
     std::ranges::copy(module_.end_of_step, std::back_inserter(rank_.update));
@@ -182,13 +187,35 @@ class UpdateWriter {
     prepare.set_squares(squares_);
     prepare.set_state(module_.State(kStepState));
     prepare.set_ignored(module_.State(kIgnoredTotal));
-    std::deque<Staged> staged;
-    for (size_t next = 0, index = 0; index < rank_.buckets.size(); ++index, staged.pop_front()) {
-      for (; next < std::min(index + kStagedAhead, rank_.buckets.size()); ++next)
-        staged.push_back(BringIn(b, next));
-      contents_[index].kind.group->optimizer.update(b.Named(NameInBucket(index, "update")),
-                                                    staged.front().shard);
-      for (const auto& [home, copy] : staged.front().copies)
+    const std::vector<Round> rounds = UpdateRounds(module_, contents_, rank_.buckets);
+    std::vector<size_t> order;
+    for (const Round& round : rounds) order.insert(order.end(), round.begin(), round.end());
+    std::vector<Staged> staged(rank_.buckets.size());
+    size_t next = 0;
+    size_t done = 0;
+    for (const Round& round : rounds) {
+      for (; next < std::min(done + std::max(kStagedAhead, round.size()), order.size()); ++next)
+        staged[order[next]] = BringIn(b, order[next]);
+      UpdateRound(b, round, staged);
+      done += round.size();
+    }
+  }
+
+  void UpdateRound(Builder& b, const Round& round, std::vector<Staged>& staged) {
+    const auto optimizer = [this](size_t index) -> const Optimizer& {
+      return contents_[index].kind.group->optimizer;
+    };
+    if (NeedsWholeMatrices(contents_[round.front()].kind)) {
+      std::vector<TensorId> directions;
+      for (const size_t index : round)
+        directions.push_back(
+            optimizer(index).direction(b.Named(NameInBucket(index, "direction")), staged[index].shard));
+      directions = OrthogonalizeOnOwners(b, round, contents_, rank_.buckets, directions);
+      for (size_t i = 0; i < round.size(); ++i) staged[round[i]].shard.direction = directions[i];
+    }
+    for (const size_t index : round) {
+      optimizer(index).update(b.Named(NameInBucket(index, "update")), staged[index].shard);
+      for (const auto& [home, copy] : staged[index].copies)
         CopyBeside(b.Named(NameInBucket(index, "offload")), copy, home);
     }
   }

@@ -19,10 +19,21 @@ constexpr int64_t kAlignedElements = kBufferAlignment / 2;
 
 std::vector<std::pair<OpPlace, const Weight*>> Completions(const Module& module, size_t rank) {
   std::unordered_map<TensorId, OpPlace> last_sums;
+  std::unordered_map<TensorId, TensorId> frozen;
+  for (const Weight& weight : module.weights) {
+    if (weight.IsFrozen()) frozen[weight.value] = weight.gradient;
+  }
   // In the order of the backward pass, for a weight that two of the rank's stages share.
   for (int64_t chunk = module.spec.parallel.virtual_stages; chunk-- > 0;) {
     const size_t stage = module.spec.parallel.StageOf(static_cast<int64_t>(rank), chunk);
     const Code& code = module.stages[stage].training.code;
+    // A frozen weight has no gradient, and takes the place that mirrors its first use.
+    for (size_t op = code.size(); !frozen.empty() && op-- > 0;) {
+      for (const Operand& operand : Operands(code[op].op)) {
+        if (const auto found = frozen.find(operand.tensor); found != frozen.end())
+          last_sums[found->second] = {stage, code.size() - 1 - op};
+      }
+    }
     for (size_t op = 0; op < code.size(); ++op) {
       if (code[op].op.accumulation() == pb::Op::OVERWRITE) continue;
       for (const Operand& operand : Operands(code[op].op)) {
@@ -39,13 +50,14 @@ std::vector<std::pair<OpPlace, const Weight*>> Completions(const Module& module,
   return completions;
 }
 
-// Balancing biases are too small to shard, and their gather would hold up the first router.
+// Balancing biases are too small to shard, and their gather would hold up the first router. Frozen
+// weights have no state to shard.
 pb::Axis ShardAxis(const Module& module, const BucketClass& kind) {
   const ParallelSpec& parallel = module.spec.parallel;
   const pb::Axis axis =
       parallel.optimizer_instances > 1 ? ReplicasOf(kind).in_instance : ReplicasOf(kind).all;
-  const bool shards =
-      parallel.distributed_optimizer && !kind.gradient_free && GroupSize(module.plan, axis) > 1;
+  const bool shards = parallel.distributed_optimizer && !kind.gradient_free &&
+                      (!kind.frozen || parallel.fsdp) && GroupSize(module.plan, axis) > 1;
   return shards ? axis : pb::AXIS_NONE;
 }
 
@@ -88,6 +100,7 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
         .summed_over_tensor_ranks = gradient.sharding == Sharding::Partial(pb::TENSOR),
         .on_two_stages = weight->on_two_stages,
         .gradient_free = weight->gradient_free,
+        .frozen = weight->IsFrozen(),
         .weight_type = module.tensors.tensor(weight->value).dtype(),
         .gradient_type = gradient.dtype};
     kind.fully_sharded = parallel.fsdp && ShardAxis(module, kind) != pb::AXIS_NONE;
@@ -96,9 +109,11 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
     buckets[entry->second.index].weights.push_back(weight);
     buckets[entry->second.index].complete = place;
     entry->second.elements += Elements(module.tensors.tensor(weight->value));
-    // Small buckets only serve to start reductions early, and to bring offloaded state in by parts.
-    const bool moves = GroupSize(module.plan, ReplicasOf(kind).all) > 1 || module.spec.optimizer.offload;
-    if (moves && entry->second.elements >= parallel.bucket_elements) open.erase(entry);
+    // Small buckets only serve to start reductions early, to bring offloaded state in by parts, and to bound
+    // Muon's scratch memory.
+    const bool in_parts = GroupSize(module.plan, ReplicasOf(kind).all) > 1 || module.spec.optimizer.offload ||
+                          NeedsWholeMatrices(kind);
+    if (in_parts && entry->second.elements >= parallel.bucket_elements) open.erase(entry);
   }
   std::ranges::stable_sort(buckets, {}, &BucketContents::complete);
   return buckets;
@@ -124,9 +139,11 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
   bucket.set_group(contents.kind.group->name);
   const Replicas replicas = ReplicasOf(contents.kind);
   bucket.set_shard_axis(ShardAxis(module, contents.kind));
-  if (GroupSize(module.plan, replicas.all) > 1) bucket.add_summed_over(replicas.all);
-  if (contents.kind.summed_over_tensor_ranks) bucket.add_summed_over(pb::TENSOR);
-  if (contents.kind.on_two_stages) bucket.add_summed_over(pb::EMBEDDING);
+  if (!contents.kind.frozen) {
+    if (GroupSize(module.plan, replicas.all) > 1) bucket.add_summed_over(replicas.all);
+    if (contents.kind.summed_over_tensor_ranks) bucket.add_summed_over(pb::TENSOR);
+    if (contents.kind.on_two_stages) bucket.add_summed_over(pb::EMBEDDING);
+  }
   if (!module.spec.checkpoint.dir.empty()) {
     for (const pb::Axis axis : CopyAxes(module, contents.kind)) bucket.add_copied_over(axis);
   }
@@ -141,7 +158,10 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
     }
   }
   const int64_t shards = GroupSize(module.plan, bucket.shard_axis());
-  length = RoundUp(length, kAlignedElements * shards);
+  // Each replica sends an equal part to the matrices' owners.
+  length = RoundUp(
+      length,
+      kAlignedElements * (NeedsWholeMatrices(contents.kind) ? GroupSize(module.plan, replicas.all) : shards));
 
   const auto flat = [&](std::string_view role, pb::DType dtype, int64_t elements, pb::Buffer::Kind kind,
                         pb::Buffer::Space space = pb::Buffer::DEVICE) {
@@ -151,7 +171,8 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
   const int64_t held_shards = contents.kind.fully_sharded ? 1 : shards;
   const int64_t held = length / shards * held_shards;
   bucket.set_weights(flat("weights", contents.kind.weight_type, held, pb::Buffer::WEIGHT));
-  bucket.set_gradients(flat("gradients", contents.kind.gradient_type, held, pb::Buffer::GRADIENT));
+  if (!contents.kind.frozen)
+    bucket.set_gradients(flat("gradients", contents.kind.gradient_type, held, pb::Buffer::GRADIENT));
   bucket.set_master(!HasMasterCopy(module.spec, contents.kind)
                         ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), held_shards)
                         : flat("master", pb::F32, length / shards, pb::Buffer::OPTIMIZER,
@@ -166,7 +187,7 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
   const std::vector<int64_t> starts = WeightStarts(contents, bucket);
   for (size_t i = 0; i < starts.size(); ++i) {
     tensors.MoveInto(contents.weights[i]->value, bucket.weights(), starts[i]);
-    tensors.MoveInto(contents.weights[i]->gradient, bucket.gradients(), starts[i]);
+    if (!contents.kind.frozen) tensors.MoveInto(contents.weights[i]->gradient, bucket.gradients(), starts[i]);
   }
   return bucket;
 }

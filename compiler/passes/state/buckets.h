@@ -22,6 +22,7 @@ struct BucketClass {
   bool summed_over_tensor_ranks = false;
   bool on_two_stages = false;
   bool gradient_free = false;
+  bool frozen = false;
   bool fully_sharded = false;  // FSDP
   pb::DType weight_type = pb::F32;
   pb::DType gradient_type = pb::F32;
@@ -42,8 +43,10 @@ constexpr Replicas ReplicasOf(const BucketClass& kind) {
 }
 
 inline bool HasMasterCopy(const Spec& spec, const BucketClass& kind) {
-  return kind.weight_type != pb::F32 && spec.optimizer.master_weights;
+  return kind.weight_type != pb::F32 && spec.optimizer.master_weights && !kind.frozen;
 }
+
+inline bool NeedsWholeMatrices(const BucketClass& kind) { return kind.group->optimizer.direction != nullptr; }
 
 // The axes along which ranks hold the same optimizer state.
 std::vector<pb::Axis> CopyAxes(const Module& module, const BucketClass& kind);

@@ -6,6 +6,7 @@
 
 #include "runtime/kernels/cuda/bind_context.h"
 #include "runtime/kernels/fp8/kernels.h"
+#include "runtime/kernels/linear/blas.h"
 #include "runtime/kernels/update/kernels.h"
 
 namespace mplan::gpu {
@@ -17,17 +18,6 @@ constexpr float kTurnMilliseconds = 1;
 constexpr float kMaxRunsInTurn = 4;
 // Timings are no more exact than this, so a smaller gain does not overrule the heuristic.
 constexpr float kWorthwhileGain = 0.01F;
-
-void CheckBlas(cublasStatus_t status, std::string_view action) {
-  if (status != CUBLAS_STATUS_SUCCESS)
-    throw Error("cuBLASLt failed to {}: {}", action, cublasLtGetStatusString(status));
-}
-
-cudaDataType_t BlasType(pb::DType dtype) {
-  if (IsFp8(dtype)) return dtype == pb::E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
-  constexpr std::array kTypes = {CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F};
-  return kTypes.at(static_cast<size_t>(ToType(dtype)));
-}
 
 // No algorithm asks for more than 16 bytes, and one shape then has one algorithm wherever it lies.
 uint32_t Alignment(const View& view) {

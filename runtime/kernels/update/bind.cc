@@ -31,7 +31,8 @@ Kernel Bind(const pb::AdamW& op, const BindContext& at) {
                             .beta2 = op.beta2(),
                             .epsilon = static_cast<float>(op.epsilon()),
                             .weight_decay = op.weight_decay(),
-                            .seed = at.rank().plan().data().seed()});
+                            .seed = at.rank().plan().data().seed(),
+                            .lr_factor = op.has_lr_factor() ? op.lr_factor() : 1});
 }
 
 Kernel Bind(const pb::Initialize& op, const BindContext& at) {

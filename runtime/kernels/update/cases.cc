@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <tuple>
+
 #include "runtime/selftest/kernels/table.h"
+#include "schema/owned_matrices.h"
 
 namespace mplan {
 
@@ -97,6 +100,64 @@ void Updates(Case& c) {
   pb::AdamW& memoryless = AddAdamW(c, 1003);
   memoryless.set_beta1(0);
   memoryless.set_beta2(0);
+  memoryless.set_lr_factor(0.5);
+}
+
+void MuonUpdates(Case& c) {
+  for (const auto& [count, skipped] :
+       {std::pair(100'000, false), std::pair(1003, false), std::pair(1000, true)}) {
+    const Shape shape{1, count};
+    const pb::DType iterated = c.dtype == pb::F32 ? pb::F32 : pb::BF16;
+    const TensorId state = c.State(
+        {.updates = 3, .learning_rate = 0.05, .gradient_multiplier = 0.02F, .skipped = skipped ? 1 : 0});
+    pb::MuonDirection& direction = *c.AddOp().mutable_muon_direction();
+    direction.set_gradients(c.Normal(pb::F32, shape));
+    direction.set_state(state);
+    direction.set_momentum_buffer(c.Normal(pb::F32, shape, 0, 0.01F));
+    direction.set_out(c.Poisoned(iterated, shape));
+    direction.set_momentum(0.9);
+    direction.set_nesterov(count % 2 == 0);
+    pb::MuonUpdate& op = *c.AddOp().mutable_muon_update();
+    op.set_gradients(c.Normal(pb::F32, shape));
+    op.set_state(state);
+    op.set_direction(c.Normal(iterated, shape));
+    op.set_master(c.Normal(pb::F32, shape, 0, 0.1F));
+    op.set_momentum_buffer(c.Normal(pb::F32, shape, 0, 0.01F));
+    if (c.dtype != pb::F32) op.set_weights(c.Normal(shape));
+    op.set_momentum(0.9);
+    op.set_weight_decay(0.1F);
+    op.set_lr_factor(0.5);
+  }
+}
+
+// Wide and tall matrices, split in each way over two parts of three shards, and one of another owner.
+void Iterations(Case& c) {
+  c.Join(pb::TENSOR, 1, 2);
+  pb::Orthogonalize& op = *c.AddOp().mutable_orthogonalize();
+  op.set_x(c.Normal({6, 8200}));
+  op.set_out(c.Poisoned({6, 8200}));
+  op.add_axes(pb::TENSOR);
+  op.set_parts(2);
+  // Each term counts, and no step magnifies rounding.
+  for (const float coefficient : {1.5F, 8.0F, 64.0F, 1.0F, -0.25F, 0.125F}) op.add_coefficients(coefficient);
+  uint64_t offset = 0;
+  int64_t bytes = 0;
+  for (const auto& [split, rows, cols] :
+       {std::tuple(pb::OwnedMatrices::ROWS, 48, 64), std::tuple(pb::OwnedMatrices::COLUMNS, 40, 72),
+        std::tuple(pb::OwnedMatrices::WHOLE, 37, 91), std::tuple(pb::OwnedMatrices::ROWS, 8, 8)}) {
+    pb::OwnedMatrices& matrices = *op.add_matrices();
+    matrices.set_owner(op.matrices_size() < 4 ? 1 : 0);
+    matrices.set_offset(offset);
+    matrices.set_count(2);
+    matrices.set_rows(rows);
+    matrices.set_cols(cols);
+    matrices.set_split(split);
+    matrices.set_shard_elements(8000);
+    matrices.set_scale(3);
+    offset += matrices.count() * rows * cols;
+    bytes = std::max(bytes, NewtonSchulzWorkspace(matrices, op.parts(), ElementBytes(c.dtype)).bytes);
+  }
+  op.set_workspace(c.Workspace(bytes));
 }
 
 void BiasUpdates(Case& c) {
@@ -117,6 +178,9 @@ Checks UpdateChecks() {
       {"initialisation", kAllTypes, [](Case& c) { AddInitialize(c, 1); }},
       {"rate and clipping", {pb::F32}, StepStates, StateFaults},
       {"AdamW", kAllTypes, Updates},
+      {"Muon's direction and update", kAllTypes, MuonUpdates},
+      // Seven results are rounded one after another.
+      {"Muon's iteration", {pb::F32, pb::BF16}, Iterations, Expecting({.slack = 7})},
       {"balancing biases", {pb::F32}, BiasUpdates},
   };
 }

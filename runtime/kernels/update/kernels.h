@@ -3,6 +3,7 @@
 
 #include "runtime/kernels/cuda/matrix.h"
 #include "runtime/kernels/step_state.h"
+#include "runtime/kernels/update/matrix_places.h"
 
 namespace mplan::gpu {
 
@@ -29,8 +30,53 @@ struct AdamWArgs {
   float epsilon;
   float weight_decay;
   uint64_t seed;
+  float lr_factor = 1;
 };
 void Launch(const AdamWArgs& args, cudaStream_t stream);
+
+// Here too.
+struct MuonDirectionArgs {
+  Matrix gradients;
+  const StepState* state;
+  Matrix momentum_buffer;
+  Matrix out;
+  double momentum;
+  bool nesterov;
+};
+void Launch(const MuonDirectionArgs& args, cudaStream_t stream);
+
+struct MuonUpdateArgs {
+  Matrix gradients;
+  const StepState* state;
+  Matrix direction;
+  Matrix master;
+  Matrix momentum_buffer;
+  Matrix weights;
+  double momentum;
+  float weight_decay;
+  float lr_factor;
+  uint64_t seed;
+};
+void Launch(const MuonUpdateArgs& args, cudaStream_t stream);
+
+// Lays a batch of matrices out one after another, each divided by its norm.
+struct GatherMatricesArgs {
+  Matrix x;
+  MatrixPlaces places;
+  void* whole;
+  float* partials;  // kMaxPartialSums for each matrix.
+  float least_norm;
+};
+void Launch(const GatherMatricesArgs& args, cudaStream_t stream);
+
+// Puts them back, times `scale`.
+struct ScatterMatricesArgs {
+  const void* whole;
+  MatrixPlaces places;
+  Matrix out;
+  float scale;
+};
+void Launch(const ScatterMatricesArgs& args, cudaStream_t stream);
 
 struct SignUpdateArgs {
   const float* gradients;

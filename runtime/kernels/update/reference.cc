@@ -4,6 +4,7 @@
 
 #include "runtime/kernels/random.h"
 #include "runtime/kernels/reference/arena.h"
+#include "runtime/kernels/update/owned_places.h"
 #include "runtime/kernels/update/rounding.h"
 #include "runtime/kernels/update_rule.h"
 #include "schema/segments.h"
@@ -25,7 +26,65 @@ void KeepIfNarrow(const Arena& arena, TensorId id, const at::Tensor& updated, in
   arena.Store(id, rounded);
 }
 
+// Of matrices [count, rows, cols]. Each result is rounded to the type, as a GPU stores it.
+at::Tensor NewtonSchulz(const pb::Orthogonalize& op, at::Tensor x, at::ScalarType type) {
+  const auto stored = [type](const at::Tensor& value) { return value.to(type).to(at::kFloat); };
+  const bool is_tall = x.size(1) > x.size(2);
+  if (is_tall) x = x.mT();
+  x = stored(x / x.square().sum({1, 2}, /*keepdim=*/true).sqrt().clamp_min(kLeastMuonNorm));
+  for (int step = 0; step < op.coefficients_size(); step += 3) {
+    const at::Tensor gram = stored(x.bmm(x.mT()));
+    const at::Tensor polynomial =
+        stored(gram.baddbmm(gram, gram, op.coefficients(step + 1), op.coefficients(step + 2)));
+    x = stored(x.baddbmm(polynomial, x, op.coefficients(step)));
+  }
+  return is_tall ? x.mT() : x;
+}
+
 }  // namespace
+
+void Run(const pb::MuonDirection& op, const Arena& arena) {
+  const StepState state = arena.LoadState(op.state());
+  if (state.skipped != 0) {
+    arena[op.out()].zero_();
+    return;
+  }
+  const at::Tensor gradients = arena.Float(op.gradients()) * state.gradient_multiplier;
+  const at::Tensor mean = arena.Float(op.momentum_buffer()).lerp(gradients, 1 - op.momentum());
+  arena.Store(op.out(), op.nesterov() ? gradients.lerp_(mean, op.momentum()) : mean);
+}
+
+void Run(const pb::Orthogonalize& op, const Arena& arena) {
+  const at::Tensor x = arena[op.x()];
+  const at::Tensor out = arena[op.out()].zero_().view(-1);
+  for (const pb::OwnedMatrices& matrices : op.matrices()) {
+    if (!Owns(arena.rank(), op, matrices)) continue;
+    const MatrixPlaces places = PlacesOf(op, matrices, x.size(0), x.size(1));
+    const MatrixSides sides = SidesOf(matrices, op.parts());
+    std::vector<int64_t> list(places.count * sides.elements());
+    for (int64_t i = 0; i < std::ssize(list); ++i)
+      list[i] = places.Of(i / sides.elements(), i % sides.elements());
+    const at::Tensor index = at::from_blob(list.data(), {std::ssize(list)}, at::kLong).to(arena.device());
+    const at::Tensor whole = x.view(-1).index_select(0, index).view({places.count, sides.rows, sides.cols});
+    const at::Tensor result = NewtonSchulz(op, whole.to(at::kFloat), x.scalar_type()) * matrices.scale();
+    for (int64_t copy = 0; copy < places.copies(); ++copy)
+      out.index_copy_(0, index + copy * places.part_stride(), result.to(x.scalar_type()).reshape(-1));
+  }
+}
+
+void Run(const pb::MuonUpdate& op, const Arena& arena) {
+  const StepState state = arena.LoadState(op.state());
+  if (state.skipped != 0) return;
+  const at::Tensor mean =
+      arena.Float(op.momentum_buffer())
+          .lerp_(arena.Float(op.gradients()) * state.gradient_multiplier, 1 - op.momentum());
+  const double rate = state.learning_rate * (op.has_lr_factor() ? op.lr_factor() : 1);
+  const at::Tensor master =
+      arena.Float(op.master()).mul_(1 - rate * op.weight_decay()).sub_(arena.Float(op.direction()), rate);
+  KeepIfNarrow(arena, op.master(), master, state.updates, Rounded::kWeights);
+  KeepIfNarrow(arena, op.momentum_buffer(), mean, state.updates, Rounded::kExpAvg);
+  if (op.weights() != kNoTensor) arena.Store(op.weights(), master);
+}
 
 void Run(const pb::PrepareUpdate& op, const Arena& arena) {
   StepState state = arena.LoadState(op.state());
@@ -50,10 +109,10 @@ void Run(const pb::AdamW& op, const Arena& arena) {
   // A bucket may be the whole model, so this takes the memory of the scaled gradients.
   const at::Tensor& denominator =
       gradients.copy_(exp_avg_sq).mul_(bias_correction(op.beta2())).sqrt_().add_(op.epsilon());
-  const at::Tensor master =
-      arena.Float(op.master())
-          .mul_(1 - state.learning_rate * op.weight_decay())
-          .addcdiv_(exp_avg, denominator, -state.learning_rate * bias_correction(op.beta1()));
+  const double rate = state.learning_rate * (op.has_lr_factor() ? op.lr_factor() : 1);
+  const at::Tensor master = arena.Float(op.master())
+                                .mul_(1 - rate * op.weight_decay())
+                                .addcdiv_(exp_avg, denominator, -rate * bias_correction(op.beta1()));
   KeepIfNarrow(arena, op.master(), master, state.updates, Rounded::kWeights);
   KeepIfNarrow(arena, op.exp_avg(), exp_avg, state.updates, Rounded::kExpAvg);
   KeepIfNarrow(arena, op.exp_avg_sq(), exp_avg_sq, state.updates, Rounded::kExpAvgSq);

@@ -1,7 +1,6 @@
 // The first values of parameters, and their updates.
-#include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/update/kept.cuh"
 #include "runtime/kernels/update/kernels.h"
-#include "runtime/kernels/update/rounding.h"
 
 namespace mplan::gpu {
 namespace {
@@ -55,8 +54,8 @@ struct Adam {
         multiplier(state.gradient_multiplier),
         exp_avg_sq_correction(1 / Warmth(given.log_beta2, state)),
         epsilon(args.epsilon),
-        shrink(static_cast<float>(1 - state.learning_rate * args.weight_decay)),
-        step(static_cast<float>(state.learning_rate) / Warmth(given.log_beta1, state)) {}
+        shrink(static_cast<float>(1 - state.learning_rate * args.lr_factor * args.weight_decay)),
+        step(static_cast<float>(state.learning_rate * args.lr_factor) / Warmth(given.log_beta1, state)) {}
 
   __device__ void Update(float gradient, float& weight, float& exp_avg, float& exp_avg_sq) const {
     const float g = gradient * multiplier;
@@ -92,16 +91,9 @@ __global__ void AdamWKernel(AdamWArgs args, Betas betas, int64_t begin, int64_t 
   if (args.weights) VectorAt<kCount>(args.weights.At<T>(0, first)) = rounded;
 }
 
-template <bool kWide>
-__device__ Floats LoadKept(const Matrix& flat, int64_t first) {
-  return flat.type == Type::kF32 ? Unpack(Load<float, kWide>(flat, 0, first))
-                                 : Unpack(Load<__nv_bfloat16, kWide>(flat, 0, first));
-}
-
 // With some operands in bf16. A thread updates one chunk.
 template <typename T, bool kWide>
 __global__ void NarrowAdamWKernel(AdamWArgs args, Betas betas) {
-  static_assert(kChunk == kRoundingGroup);
   AwaitEarlierKernels();
   const int64_t first = FlatIndex() * kChunk;
   const StepState state = *args.state;
@@ -114,16 +106,9 @@ __global__ void NarrowAdamWKernel(AdamWArgs args, Betas betas) {
   const Adam adam(args, betas, state);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) adam.Update(gradients[i], master[i], exp_avg[i], exp_avg_sq[i]);
-  const auto keep = [&](const Matrix& flat, Floats values, Rounded what) {
-    if (flat.type == Type::kF32) return Store<float, kWide>(flat, 0, first, values);
-    const RandomBits noise = RoundingNoise(args.seed, state.updates, what, FlatIndex());
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = RoundStochastically(values[i], noise, i);
-    Store<__nv_bfloat16, kWide>(flat, 0, first, values);
-  };
-  keep(args.master, master, Rounded::kWeights);
-  keep(args.exp_avg, exp_avg, Rounded::kExpAvg);
-  keep(args.exp_avg_sq, exp_avg_sq, Rounded::kExpAvgSq);
+  StoreKept<kWide>(args.master, first, master, args.seed, state.updates, Rounded::kWeights);
+  StoreKept<kWide>(args.exp_avg, first, exp_avg, args.seed, state.updates, Rounded::kExpAvg);
+  StoreKept<kWide>(args.exp_avg_sq, first, exp_avg_sq, args.seed, state.updates, Rounded::kExpAvgSq);
   if (args.weights) Store<T, kWide>(args.weights, 0, first, master);
 }
 

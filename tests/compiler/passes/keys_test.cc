@@ -245,6 +245,21 @@ void AddRun(std::vector<Case>& cases) {
       {{"container_runtime", "apptainer"}, {"container_image", "b.sqsh"}, {"container_mounts", "/data"}});
 }
 
+void AddOptimizers(std::vector<Case>& cases) {
+  Add(cases, "", "optimizer",
+      {{"kind", "muon"}, {"lr_factors", "head.*=2"}, {"weight_decays", "*norm*=0.1"}, {"frozen", "head.*"}});
+  Add(cases, "optimizer.kind=muon", "optimizer.muon",
+      {{"momentum", "0.9"},
+       {"nesterov", "false"},
+       {"coefficients", "quintic"},
+       {"iterations", "6"},
+       {"scale", "spectral"},
+       {"scale_factor", "2"},
+       {"split_qkv", "false"},
+       {"split_gate_up", "false"},
+       {"exclude", "*.down.*"}});
+}
+
 void AddCapture(std::vector<Case>& cases) {
   Add(cases, "capture.hooks=hidden-states,vocab-logits-topk train.eval_steps=1", "capture",
       {{"hooks", "token-loss"}, {"valid_hooks", "none"},  {"test_hooks", "none"},   {"layers", "1"},
@@ -261,6 +276,7 @@ std::vector<Case> Cases() {
   AddLayout(cases);
   AddExperts(cases);
   AddRun(cases);
+  AddOptimizers(cases);
   AddCapture(cases);
   return cases;
 }

@@ -179,7 +179,8 @@ class Player {
       throw Error("the loss is wrong");
     for (const pb::Bucket& bucket : rank.program().buckets()) {
       for (const TensorId saved : SavedTensors(bucket)) {
-        if (arena.Numbers(saved)[0] != steps_) throw Error("a bucket is not updated once a step");
+        if (arena.Numbers(saved)[0] != (bucket.gradients() != kNoTensor ? steps_ : 0))
+          throw Error("a bucket is not updated once a step");
       }
     }
   }
@@ -275,6 +276,7 @@ class Player {
     std::map<uint32_t, uint64_t> sizes;
     for (const pb::Program& program : rank.plan().programs()) {
       for (const pb::Bucket& bucket : program.buckets()) {
+        if (bucket.gradients() == kNoTensor) continue;
         for (const pb::Piece& piece : bucket.pieces())
           sizes[piece.parameter()] = piece.rows() * piece.cols() * rank.GroupSize(piece.row_axis()) *
                                      rank.GroupSize(piece.col_axis());
@@ -308,7 +310,9 @@ class Player {
         std::ranges::none_of(parameters, [](const auto& next) { return next.name().starts_with("head"); });
     const double tokens = AllTokens();
     for (const pb::Bucket& bucket : rank.program().buckets()) {
-      if (arena.TensorOf(bucket.gradients()).buffer() != arena.TensorOf(gradients).buffer()) continue;
+      if (bucket.gradients() == kNoTensor ||
+          arena.TensorOf(bucket.gradients()).buffer() != arena.TensorOf(gradients).buffer())
+        continue;
       const std::span<double> taken = arena.Numbers(gradients);
       const int64_t start = IsFullySharded(rank.program(), bucket)
                                 ? rank.Coordinate(bucket.shard_axis()) * std::ssize(taken)
@@ -333,8 +337,9 @@ class Player {
               "takes a wrong norm", op);
       Require(prepared_++ == steps_, "runs twice", op);
     }
-    if (op.has_adam_w()) {
-      CheckGradients(op, op.adam_w().gradients());
+    const bool updates = op.has_adam_w() || op.has_muon_update();
+    if (updates || op.has_muon_direction()) {
+      CheckGradients(op, Operands(op).front().tensor);
       Require(prepared_ == steps_ + 1, "is not prepared", op);
     }
     if (CrossesToOrFromHost(rank.program(), op) && arena.HasNumbers(op.copy().x())) {
@@ -354,7 +359,7 @@ class Player {
       } else if (operand.writes && op.has_quantize()) {
         std::ranges::fill(arena.Numbers(operand.tensor), steps_);
       } else if (operand.writes) {
-        for (double& number : arena.Numbers(operand.tensor)) number = op.has_adam_w() ? number + 1 : 0;
+        for (double& number : arena.Numbers(operand.tensor)) number = updates ? number + 1 : 0;
       } else {
         RequireFresh(operand.tensor, op);
       }
@@ -363,6 +368,11 @@ class Player {
 
   void RequireFresh(TensorId id, const pb::Op& op) {
     if (arena.BufferOf(id).kind() != pb::Buffer::WEIGHT) return;
+    for (const pb::Bucket& bucket : rank.program().buckets()) {
+      if (bucket.gradients() == kNoTensor &&
+          arena.TensorOf(bucket.weights()).buffer() == arena.TensorOf(id).buffer())
+        return;
+    }
     const auto weights = arena.Numbers(id);
     Require(std::ranges::count(weights, steps_) == std::ssize(weights), "uses another step's weights", op);
   }
