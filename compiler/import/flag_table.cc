@@ -183,6 +183,17 @@ constexpr FlagRow kRows[] = {
     Copy("lr-wsd-decay-iters=", "optimizer.wsd_decay_steps"),
     Copy("lr-wsd-decay-samples=", "optimizer.wsd_decay_samples"),
     Copy("lr-wsd-decay-style=exponential", "optimizer.wsd_decay_style"),
+    Derive("decoupled-lr= decoupled-min-lr=", "optimizer.lr_factors",
+           "The ratio to `--lr`, for the embedding and the output layer. A minimum in another ratio gets a "
+           "warning."),
+    Derive("optimizer=adam", "optimizer.kind", "`adam`, `muon` or `dist_muon`."),
+    Derive(
+        "muon-momentum= muon-nesterov muon-coefficient-type= muon-num-ns-steps= muon-scale-mode= "
+        "muon-extra-scale-factor= muon-no-split-qkv muon-tp-mode=duplicated|distributed "
+        "muon-scalar-optimizer=adam",
+        "optimizer.muon",
+        "Megatron's defaults are written out: a momentum of 0.9 without Nesterov, `quintic`, `spectral`, and "
+        "gate and up as one matrix. `blockwise` is refused with tensor parallelism, and so is `lion`."),
     Copy("adam-beta1=", "optimizer.beta1", "0.9"),
     Copy("adam-beta2=", "optimizer.beta2", "0.999"),
     Copy("adam-eps=", "optimizer.epsilon"),
@@ -311,7 +322,7 @@ constexpr FlagRow kRows[] = {
     Harmless("dmi-db-password=", "A config never holds the password. See [Capture](#capture)."),
     Harmless(
         "ademamix-alpha= ademamix-alpha-warmup= ademamix-beta3= ademamix-beta3-warmup= balance-loss-weight= "
-        "decoupled-min-lr= disable-moe-token-dropping end-weight-decay= goldfish-h= "
+        "disable-moe-token-dropping end-weight-decay= goldfish-h= "
         "goldfish-k= hidden-hidden-size= start-weight-decay=",
         "It does nothing without a flag that is unsupported."),
 
@@ -342,8 +353,6 @@ constexpr FlagRow kRows[] = {
                     "moe-router-force-load-balancing "
                     "moe-enable-routing-replay moe-router-force-biased=",
                     "another router")),
-    Unsupported("optimizer=adam", "an optimizer other than AdamW"),
-    Unsupported("decoupled-lr=", "a separate rate for the embeddings"),
     Unsupported("weight-decay-incr-style=constant no-weight-decay-cond-type= apply-wd-to-qk-layernorm",
                 "another rule of weight decay"),
     Unsupported("step-batch-size-schedule*", "a batch size in steps; `[train.ramp_up]` grows it evenly"),

@@ -151,6 +151,7 @@ std::optional<std::string> ImportConfig(Session& session) {
     TranslateVocabulary(run);
     TranslateDocuments(run);
     TranslateFp8(run);
+    TranslateOptimizer(run);
     if (session.report.has_errors()) return std::nullopt;
     TranslateTraining(run);
     TranslateFiles(run);

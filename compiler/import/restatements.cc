@@ -67,12 +67,6 @@ constexpr Restatement kRestatements[] = {
        const double chosen = NumberOf(flags, "moe-router-group-topk", 0);
        return chosen == 0 || chosen == NumberOf(flags, "moe-router-num-groups");
      }},
-    {"decoupled-lr", "The value equals `--lr`, and `--decoupled-min-lr` is absent or equals `--min-lr`.",
-     [](const Given& flags) {
-       const double least = NumberOf(flags, "min-lr", 0);
-       return NumberOf(flags, "decoupled-lr") == NumberOf(flags, "lr") &&
-              NumberOf(flags, "decoupled-min-lr", least) == least;
-     }},
     {"weight-decay-incr-style",
      "The flags `--start-weight-decay` and `--end-weight-decay` equal `--weight-decay`.",
      [](const Given& flags) {

@@ -52,6 +52,7 @@ void TranslateVariants(const Translation& run);
 void TranslateVocabulary(const Translation& run);
 void TranslateDocuments(const Translation& run);
 void TranslateFp8(const Translation& run);
+void TranslateOptimizer(const Translation& run);
 void TranslateTraining(const Translation& run);
 void TranslateFiles(const Translation& run);
 void TranslateCapture(const Translation& run);

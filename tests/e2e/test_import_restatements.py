@@ -14,8 +14,6 @@ DECAY = "--weight-decay-incr-style linear --start-weight-decay 0.01 --end-weight
     [
         ("", "--embedding-init-method-std", "2e-2", "0.5"),
         ("--init-method-std 0.5", "--embedding-init-method-std", ".5", "0.02"),
-        ("", "--decoupled-lr", "1e-2", "1e-3"),
-        ("", "--decoupled-lr 0.01 --decoupled-min-lr", "0", "1e-3"),
         ("", DECAY, "0.01", "0.1"),
         ("", "--eval-global-batch-size", "16", "8"),
         ("", "--mid-level-dataset-surplus", "5e-3", "0.1"),
