@@ -1,5 +1,7 @@
 #include "compiler/tune/part_cost.h"
 
+#include <algorithm>
+
 #include "compiler/cost/block_time.h"
 #include "compiler/cost/memory.h"
 #include "compiler/ir/uses.h"
@@ -7,16 +9,29 @@
 #include "schema/ops/traits.h"
 #include "schema/state.h"
 #include "schema/tensor.h"
+#include "schema/update_block.h"
 
 namespace mplan {
 namespace {
+
+// With a pipeline, the update's scratch memory lies over the slots, and may add nothing.
+int64_t BytesOnlyForUpdate(const pb::Program& program) {
+  const std::vector<bool> scratch = UpdateScratch(program);
+  uint64_t end = 0;
+  for (int index = 0; index < program.buffers_size(); ++index) {
+    const pb::Buffer& buffer = program.buffers(index);
+    if (!scratch[index] && buffer.space() == pb::Buffer::DEVICE)
+      end = std::max(end, buffer.offset() + buffer.bytes());
+  }
+  return static_cast<int64_t>(program.arena_bytes() - end);
+}
 
 PartCost MemoryOf(const pb::Program& program) {
   const ArenaUse use = MeasureArena(program);
   PartCost cost = {.cast_bytes = static_cast<double>(use.weights),
                    .weight_and_gradient_bytes = static_cast<double>(use.weights + use.gradients),
                    .optimizer_bytes = static_cast<double>(use.optimizer),
-                   .activation_bytes = static_cast<double>(use.activations)};
+                   .activation_bytes = static_cast<double>(use.activations - BytesOnlyForUpdate(program))};
   const auto bytes_of = [&program](TensorId id) {
     return static_cast<double>(SpanBytes(program.tensors(static_cast<int>(id))));
   };

@@ -1,5 +1,8 @@
 #include "compiler/verify/call_races.h"
 
+#include <ranges>
+
+#include "schema/update_block.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -51,6 +54,10 @@ void CallRaces::Run(const ResolvedBlock& block, const Call& call) {
     while (!unawaited.empty() && unawaited.front().group <= group) unawaited.pop_front();
   }
   calls_.emplace_back(call.stream, started.group);
+  if (IsUpdate(*block.block)) {
+    if (call.stream != 0) throw Error("the update runs beside the main stream");
+    RequireAllAwaited("the update does not await");
+  }
   for (const std::deque<Started>& unawaited : unawaited_) {
     for (const Started& earlier : std::views::reverse(unawaited)) {
       if (earlier.call.stream == call.stream && earlier.group != started.group) break;
@@ -60,12 +67,16 @@ void CallRaces::Run(const ResolvedBlock& block, const Call& call) {
   if (call.stream != 0) unawaited_.at(call.stream).push_back(started);
 }
 
-void CallRaces::EndSchedule() {
+void CallRaces::RequireAllAwaited(std::string_view fault) const {
   for (const std::deque<Started>& unawaited : unawaited_) {
     if (!unawaited.empty())
-      throw Error("nothing awaits block `{}` of micro-batch {}", unawaited.back().block->block->name(),
+      throw Error("{} block `{}` of micro-batch {}", fault, unawaited.back().block->block->name(),
                   unawaited.back().call.micro_batch);
   }
+}
+
+void CallRaces::EndSchedule() {
+  RequireAllAwaited("nothing awaits");
   calls_.clear();
 }
 

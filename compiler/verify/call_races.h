@@ -28,6 +28,7 @@ class CallRaces {
     int group = 0;  // The number of its group's first call.
   };
 
+  void RequireAllAwaited(std::string_view fault) const;
   void CheckApart(const Started& earlier, const Started& later);
 
   std::vector<std::pair<int, int>> calls_;  // The stream and the group of each so far.

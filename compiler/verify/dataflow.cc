@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "schema/state.h"
+#include "schema/update_block.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -13,6 +14,7 @@ Dataflow::Dataflow(const Rank& rank) : slots_(rank.program().slots()) {
 }
 
 void Dataflow::Run(const ResolvedBlock& block, const Call& call) {
+  if (IsUpdate(*block.block)) EndSchedule();
   Slot none;
   Slot& slot = RunsOnce(*block.block) ? none : slots_[call.slot];
   const std::pair owner(call.micro_batch, block.block->chunk());

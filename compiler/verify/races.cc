@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "schema/update_block.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -44,7 +45,9 @@ void CheckIndependent(const ResolvedBlock& block, const ResolvedOp& earlier, con
   }
 }
 
-void CheckRegions(const pb::Program& program, pb::Buffer::Space space) {
+// While the update runs, the slots and the other blocks have nothing in the arena.
+void CheckRegions(const pb::Program& program, pb::Buffer::Space space,
+                  const std::vector<bool>& update_scratch, bool in_update) {
   struct Region {
     ByteRange bytes;
     std::string_view name;
@@ -53,8 +56,11 @@ void CheckRegions(const pb::Program& program, pb::Buffer::Space space) {
   Region slots = {.bytes = kEmpty, .name = "the slots"};
   Region shared = {.bytes = kEmpty, .name = "the blocks' shared space"};
   std::vector<Region> regions;
-  for (const pb::Buffer& buffer : program.buffers()) {
-    if (buffer.space() != space) continue;
+  for (int index = 0; index < program.buffers_size(); ++index) {
+    const pb::Buffer& buffer = program.buffers(index);
+    if (buffer.space() != space ||
+        (buffer.lifetime() != pb::Buffer::RUN && update_scratch[index] != in_update))
+      continue;
     const ByteRange bytes = BytesOf(buffer);
     if (buffer.lifetime() == pb::Buffer::RUN) {
       if (buffer.kind() == pb::Buffer::ACTIVATION || buffer.kind() == pb::Buffer::WORKSPACE)
@@ -82,8 +88,10 @@ void CheckRegions(const pb::Program& program, pb::Buffer::Space space) {
 }  // namespace
 
 void CheckRegions(const pb::Program& program) {
-  CheckRegions(program, pb::Buffer::DEVICE);
-  CheckRegions(program, pb::Buffer::HOST);
+  const std::vector<bool> update_scratch = UpdateScratch(program);
+  for (const pb::Buffer::Space space : {pb::Buffer::DEVICE, pb::Buffer::HOST}) {
+    for (const bool in_update : {false, true}) CheckRegions(program, space, update_scratch, in_update);
+  }
 }
 
 void CheckRaces(const ResolvedBlock& block) {

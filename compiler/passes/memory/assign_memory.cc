@@ -9,6 +9,7 @@
 #include "compiler/too_large.h"
 #include "schema/operands.h"
 #include "schema/schedule.h"
+#include "schema/update_block.h"
 #include "support/units.h"
 
 namespace mplan {
@@ -101,6 +102,7 @@ class MemoryAssigner {
     Allocation allocation;
     int block = -1;  // The first that uses it.
     bool in_slot = false;
+    bool in_update = false;
     bool transferred = false;
     int host = -1;  // The buffer whose bytes it takes over.
   };
@@ -124,6 +126,8 @@ class MemoryAssigner {
       }
       start += block.ops_size();
     }
+    const auto update = std::ranges::find_if(program_.blocks(), IsUpdate) - program_.blocks().begin();
+    for (Life& life : lives_) life.in_update = life.block == update;
   }
 
   void Use(uint32_t buffer, int block, int from, int to, bool transferred) {
@@ -189,7 +193,9 @@ class MemoryAssigner {
     const int64_t slot_bytes = Place(space, pb::Buffer::SLOT, run_bytes);
     RequireBelow(kMaxArenaBytes, static_cast<double>(slot_bytes) * program_.slots());
     const int64_t blocks_start = run_bytes + slot_bytes * program_.slots();
-    const int64_t bytes = blocks_start + Place(space, pb::Buffer::BLOCK, blocks_start);
+    const int64_t bytes =
+        std::max(blocks_start + Place(space, pb::Buffer::BLOCK, blocks_start),
+                 run_bytes + Place(space, pb::Buffer::BLOCK, run_bytes, /*of_update=*/true));
     RequireBelow(kMaxArenaBytes, static_cast<double>(bytes));
     return {.slot_bytes = slot_bytes, .bytes = bytes};
   }
@@ -204,12 +210,13 @@ class MemoryAssigner {
     return bytes;
   }
 
-  int64_t Place(pb::Buffer::Space space, pb::Buffer::Lifetime lifetime, int64_t start) {
+  int64_t Place(pb::Buffer::Space space, pb::Buffer::Lifetime lifetime, int64_t start,
+                bool of_update = false) {
     std::vector<int> buffers;
     std::vector<Allocation*> allocations;
     for (int buffer = 0; buffer < program_.buffers_size(); ++buffer) {
       if (Buffer(buffer).lifetime() == pb::Buffer::RUN || Buffer(buffer).space() != space ||
-          Root(buffer).in_slot != (lifetime == pb::Buffer::SLOT))
+          Root(buffer).in_slot != (lifetime == pb::Buffer::SLOT) || Root(buffer).in_update != of_update)
         continue;
       buffers.push_back(buffer);
       if (lives_[buffer].host < 0) allocations.push_back(&lives_[buffer].allocation);

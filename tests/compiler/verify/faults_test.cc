@@ -255,7 +255,7 @@ TEST_F(Faults, AReceiveThatNothingAwaits) {
 
 TEST_F(Faults, AnUpdateBeforeItsReductionsEnd) {
   UnfoldTraining(plan(), last()).rbegin()->clear_after();
-  Expect("on rank 4, block `update` .* races with block `stage 1 reduce gradients`");
+  Expect("on rank 4, the update does not await block `stage 1 reduce gradients`");
 }
 
 TEST_F(Faults, TwoRanksThatEachReceiveFirst) {
