@@ -108,7 +108,9 @@ std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
     if (is_new) buckets.push_back({.kind = kind});
     buckets[entry->second.index].weights.push_back(weight);
     buckets[entry->second.index].complete = place;
-    entry->second.elements += Elements(module.tensors.tensor(weight->value));
+    // An owner of whole matrices gets the bucket of every tensor rank.
+    const int64_t parts = NeedsWholeMatrices(kind) ? GroupSize(module.plan, TensorAxisOf(kind)) : 1;
+    entry->second.elements += parts * Elements(module.tensors.tensor(weight->value));
     // Small buckets only serve to start reductions early, to bring offloaded state in by parts, and to bound
     // Muon's scratch memory.
     const bool in_parts = GroupSize(module.plan, ReplicasOf(kind).all) > 1 || module.spec.optimizer.offload ||

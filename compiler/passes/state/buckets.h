@@ -42,6 +42,10 @@ constexpr Replicas ReplicasOf(const BucketClass& kind) {
                          : Replicas{pb::DATA_CONTEXT, pb::OPTIMIZER_SHARD, pb::OPTIMIZER_REPLICA};
 }
 
+constexpr pb::Axis TensorAxisOf(const BucketClass& kind) {
+  return kind.of_experts ? pb::EXPERT_TENSOR : pb::TENSOR;
+}
+
 inline bool HasMasterCopy(const Spec& spec, const BucketClass& kind) {
   return kind.weight_type != pb::F32 && spec.optimizer.master_weights && !kind.frozen;
 }

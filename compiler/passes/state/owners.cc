@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <span>
 
 #include "compiler/ops/ops.h"
 #include "schema/owned_matrices.h"
-#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -22,7 +22,7 @@ struct Holders {
   Holders(const Module& module, const BucketClass& kind, pb::Axis shard_axis) {
     const Replicas replicas = ReplicasOf(kind);
     axes = {shard_axis, shard_axis == pb::AXIS_NONE ? replicas.all : replicas.across_instances,
-            kind.of_experts ? pb::EXPERT_TENSOR : pb::TENSOR};
+            TensorAxisOf(kind)};
     std::ranges::transform(axes, sizes.begin(), [&](pb::Axis axis) { return GroupSize(module.plan, axis); });
   }
 
@@ -186,14 +186,13 @@ std::vector<Round> UpdateRounds(const Module& module, const std::vector<BucketCo
     }
   }
   for (auto& [of_experts, costs] : by_holders) {
-    std::ranges::sort(costs);
+    std::ranges::sort(costs, std::greater{});
     const size_t first = costs.front().second;
-    const int64_t count = std::ssize(costs);
-    const int64_t needed =
-        CeilDiv(count, Holders(module, contents[first].kind, buckets[first].shard_axis()).count());
-    const size_t start = rounds.size();
-    rounds.resize(start + needed);
-    for (int64_t i = 0; i < count; ++i) rounds[start + i * needed / count].push_back(costs[i].second);
+    const int64_t owners = Holders(module, contents[first].kind, buckets[first].shard_axis()).count();
+    for (int64_t i = 0; i < std::ssize(costs); ++i) {
+      if (i % owners == 0) rounds.emplace_back();
+      rounds.back().push_back(costs[i].second);
+    }
   }
   return rounds;
 }
