@@ -1,41 +1,114 @@
 #include "compiler/cost/live_memory.h"
 
 #include <algorithm>
+#include <numeric>
+#include <ranges>
+#include <set>
 #include <unordered_map>
 
 #include "schema/operands.h"
+#include "schema/ops/traits.h"
 
 namespace mplan {
 namespace {
 
-// What one micro-batch holds after each op. A stage's blocks are stored in the order in which it meets them.
-std::unordered_map<const pb::Op*, int64_t> HeldAfter(const pb::Program& program) {
-  std::vector<const pb::Op*> ops;
-  std::map<uint32_t, std::pair<size_t, size_t>> lives;  // By buffer: its first op and its last.
-  for (const pb::Block& block : program.blocks()) {
-    if (IsTransfer(block)) continue;
-    for (const pb::Op& op : block.ops()) {
-      for (const Operand& operand : Operands(op)) {
-        const uint32_t buffer = program.tensors(static_cast<int>(operand.tensor)).buffer();
-        lives.try_emplace(buffer, ops.size(), 0).first->second.second = ops.size();
+// When each short-lived buffer on the device is in use. A stage's blocks are stored in the order in which a
+// micro-batch meets them.
+class Lives {
+ public:
+  explicit Lives(const pb::Program& program) : program_(program) {
+    for (const pb::Block& block : program.blocks()) {
+      if (IsTransfer(block)) continue;
+      for (const pb::Op& op : block.ops()) {
+        for (const Operand& operand : Operands(op))
+          lives_.try_emplace(BufferOf(operand.tensor), ops_.size(), 0).first->second.second = ops_.size();
+        ops_.push_back(&op);
       }
-      ops.push_back(&op);
     }
+    std::erase_if(lives_, [this](const auto& life) {
+      return Buffer(life.first).lifetime() == pb::Buffer::RUN ||
+             Buffer(life.first).space() != pb::Buffer::DEVICE;
+    });
   }
-  std::vector<int64_t> changes(ops.size());
-  for (const auto& [index, life] : lives) {
-    const pb::Buffer& buffer = program.buffers(static_cast<int>(index));
-    if (buffer.lifetime() == pb::Buffer::RUN || buffer.space() != pb::Buffer::DEVICE) continue;
-    changes[life.first] += static_cast<int64_t>(buffer.bytes());
-    changes[life.second] -= static_cast<int64_t>(buffer.bytes());
+
+  const std::vector<const pb::Op*>& ops() const { return ops_; }
+  uint32_t BufferOf(TensorId id) const { return program_.tensors(static_cast<int>(id)).buffer(); }
+
+  // What one micro-batch holds after each op.
+  std::unordered_map<const pb::Op*, int64_t> HeldAfter() const {
+    std::vector<int64_t> changes(ops_.size());
+    for (const auto& [index, life] : lives_) {
+      changes[life.first] += static_cast<int64_t>(Buffer(index).bytes());
+      changes[life.second] -= static_cast<int64_t>(Buffer(index).bytes());
+    }
+    std::unordered_map<const pb::Op*, int64_t> held;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < ops_.size(); ++i) held[ops_[i]] = bytes += changes[i];
+    return held;
   }
-  std::unordered_map<const pb::Op*, int64_t> held;
-  int64_t bytes = 0;
-  for (size_t i = 0; i < ops.size(); ++i) held[ops[i]] = bytes += changes[i];
-  return held;
-}
+
+  // The most that these buffers take during one op. One that is written over another counts once.
+  int64_t Peak(const std::set<uint32_t>& buffers) const {
+    std::map<size_t, std::map<uint64_t, uint64_t>> sizes;  // By op, then by offset.
+    for (const uint32_t index : buffers) {
+      const auto life = lives_.find(index);
+      if (life == lives_.end()) continue;
+      for (size_t op = life->second.first; op <= life->second.second; ++op)
+        sizes[op][Buffer(index).offset()] = Buffer(index).bytes();
+    }
+    uint64_t most = 0;
+    for (const auto& [op, by_offset] : sizes) {
+      const auto bytes = std::views::values(by_offset);
+      most = std::max(most, std::accumulate(bytes.begin(), bytes.end(), uint64_t{0}));
+    }
+    return static_cast<int64_t>(most);
+  }
+
+  // The activations that outlive an op within its block, but for some.
+  int64_t Spanning(size_t op, const std::set<uint32_t>& except) const {
+    int64_t bytes = 0;
+    for (const auto& [index, life] : lives_) {
+      const pb::Buffer& buffer = Buffer(index);
+      if (life.first < op && life.second > op && buffer.lifetime() == pb::Buffer::BLOCK &&
+          buffer.kind() == pb::Buffer::ACTIVATION && !except.contains(index))
+        bytes += static_cast<int64_t>(buffer.bytes());
+    }
+    return bytes;
+  }
+
+ private:
+  const pb::Buffer& Buffer(uint32_t index) const { return program_.buffers(static_cast<int>(index)); }
+
+  const pb::Program& program_;
+  std::vector<const pb::Op*> ops_;
+  std::map<uint32_t, std::pair<size_t, size_t>> lives_;  // By buffer: its first op and its last.
+};
 
 }  // namespace
+
+// Slots hold what is kept between blocks. Where both passes are one block, the loss lies between them.
+ActivationUse MeasureActivations(const pb::Program& program) {
+  const Lives lives(program);
+  std::set<uint32_t> logits;
+  std::set<uint32_t> dispatched;
+  bool dispatches = false;
+  size_t last_loss = 0;
+  for (size_t index = 0; index < lives.ops().size(); ++index) {
+    const pb::Op& op = *lives.ops()[index];
+    dispatches |= TraitsOf(op).execution == Execution::kExpertAllToAll;
+    for (const RoutedOperand& operand : RoutedOperands(op)) {
+      if (operand.rows == RoutedOperand::Rows::kExpert) dispatched.insert(lives.BufferOf(operand.tensor));
+    }
+    if (op.cross_entropy().d_logits() == kNoTensor) continue;
+    logits.insert(
+        {lives.BufferOf(op.cross_entropy().logits()), lives.BufferOf(op.cross_entropy().d_logits())});
+    last_loss = index;
+  }
+  return {.kept = static_cast<int64_t>(program.slots() * program.slot_bytes()) +
+                  lives.Spanning(last_loss, logits),
+          .logits = lives.Peak(logits),
+          .expert_scratch = dispatches ? lives.Peak(dispatched) : 0};
+}
 
 std::vector<int64_t> LiveBytes(const pb::Program& program, const RankTime& timeline, double step_seconds,
                                int moments) {
@@ -44,7 +117,7 @@ std::vector<int64_t> LiveBytes(const pb::Program& program, const RankTime& timel
     if (buffer.lifetime() == pb::Buffer::RUN && buffer.space() == pb::Buffer::DEVICE)
       live += static_cast<int64_t>(buffer.bytes());
   }
-  const auto held_after = HeldAfter(program);
+  const auto held_after = Lives(program).HeldAfter();
   std::vector<int64_t> most = {live};
   std::map<int, int64_t> held_by_slot;
   for (const TimedCall& call : timeline.calls) {

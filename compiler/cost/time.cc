@@ -65,6 +65,11 @@ double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_ra
   return PlayStep({work}, micro_batches, hardware.efficiencies).seconds;
 }
 
+double ImbalancedSeconds(pb::Plan plan, const Hardware& hardware) {
+  plan.mutable_training()->mutable_routing()->set_imbalance(kUsualImbalance);
+  return SimulateStep(plan, hardware, *TrainingMicroBatchCounts(plan).rbegin()).seconds;
+}
+
 Prediction Predict(const pb::Plan& plan) { return Predict(plan, HardwareOf(plan)); }
 
 Prediction Predict(const pb::Plan& plan, const Hardware& hardware) {

@@ -26,4 +26,9 @@ struct Prediction {
 Prediction Predict(const pb::Plan& plan);
 Prediction Predict(const pb::Plan& plan, const Hardware& hardware);
 
+// What real routers reach.
+inline constexpr double kUsualImbalance = 1.5;
+// A step, if the busiest rank on EXPERT got that many times the mean of the rows.
+double ImbalancedSeconds(pb::Plan plan, const Hardware& hardware);
+
 }  // namespace mplan

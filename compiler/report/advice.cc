@@ -16,10 +16,8 @@ constexpr double kWorthImproving = 0.05;
 bool HasRoomForMoreChunks(const pb::Plan& plan) {
   int64_t spare_layers = 0;
   for (const pb::Program& program : plan.programs()) {
-    for (const pb::Block& block : program.blocks()) {
-      if (block.phases().find('B') != std::string::npos)
-        spare_layers += static_cast<int64_t>(block.layers()) - 1;
-    }
+    for (const pb::Block* block : ForwardBlocks(program))
+      spare_layers += static_cast<int64_t>(block->layers()) - 1;
   }
   return spare_layers >= plan.programs_size();
 }

@@ -1,6 +1,7 @@
 #include "compiler/report/json.h"
 
 #include "compiler/config/keys.h"
+#include "compiler/cost/live_memory.h"
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
 #include "schema/host_memory.h"
@@ -56,20 +57,27 @@ Json Order(const pb::Plan& plan, const pb::Program& program) {
 
 Json Layers(const pb::Program& program) {
   Json chunks = Json::array();
-  for (const pb::Block& block : program.blocks()) {
-    if (block.phases().find('B') != std::string::npos)
-      chunks.push_back(Json::array({block.first_layer(), block.layers()}));
-  }
+  for (const pb::Block* block : ForwardBlocks(program))
+    chunks.push_back(Json::array({block->first_layer(), block->layers()}));
   return chunks;
 }
 
 Json Memory(const pb::Plan& plan) {
   const ArenaUse use = MeasureArena(FullestProgram(plan));
-  return {{"arena_bytes", use.total()},          {"reserve_bytes", plan.reserve_bytes()},
-          {"device_bytes", plan.device_bytes()}, {"fits", Fits(plan)},
-          {"weight_bytes", use.weights},         {"gradient_bytes", use.gradients},
-          {"optimizer_bytes", use.optimizer},    {"activation_bytes", use.activations},
-          {"capture_bytes", use.capture},        {"offloaded_bytes", HostArenaBytes(plan)}};
+  const ActivationUse parts = MeasureActivations(FullestProgram(plan));
+  return {{"arena_bytes", use.total()},
+          {"reserve_bytes", plan.reserve_bytes()},
+          {"device_bytes", plan.device_bytes()},
+          {"fits", Fits(plan)},
+          {"weight_bytes", use.weights},
+          {"gradient_bytes", use.gradients},
+          {"optimizer_bytes", use.optimizer},
+          {"activation_bytes", use.activations},
+          {"capture_bytes", use.capture},
+          {"offloaded_bytes", HostArenaBytes(plan)},
+          {"kept_bytes", parts.kept},
+          {"logit_bytes", parts.logits},
+          {"expert_scratch_bytes", parts.expert_scratch}};
 }
 
 Json Time(const Breakdown& breakdown) {
@@ -140,6 +148,9 @@ Json Report(const pb::Plan& plan, const Prediction& prediction) {
           {"steps", TotalSteps(plan.training())},
           {"flops_per_token", plan.training().flops_per_token()},
           {"step_seconds", prediction.step.seconds},
+          {"imbalanced_step_seconds", GroupSize(plan, pb::EXPERT) > 1
+                                          ? ImbalancedSeconds(plan, prediction.hardware)
+                                          : prediction.step.seconds},
           {"time", Time(prediction.step.breakdown)},
           {"tokens_per_s", prediction.tokens_per_second},
           {"tokens_per_s_per_gpu", prediction.tokens_per_second / WorldSize(plan)},

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "compiler/cost/time.h"
 #include "schema/plan.pb.h"
@@ -37,5 +38,8 @@ std::string FormatSeconds(double seconds);
 
 // "0.25", "1,966"
 std::string FormatGpuHours(double hours);
+
+// Those of training, one for each chunk.
+std::vector<const pb::Block*> ForwardBlocks(const pb::Program& program);
 
 }  // namespace mplan

@@ -1,7 +1,9 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
+#include "compiler/cost/live_memory.h"
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
 #include "schema/hooks.h"
@@ -65,10 +67,10 @@ int64_t FullBatch(const pb::Plan& plan) { return plan.training().phases().rbegin
 
 std::string Layers(const pb::Program& program) {
   std::vector<std::string> ranges;
-  for (const pb::Block& block : program.blocks()) {
-    // Evaluation has forward blocks too, but never a backward one.
-    if (block.phases().find('B') == std::string::npos || block.layers() == 0) continue;
-    ranges.push_back(fmt::format("{}-{}", block.first_layer(), block.first_layer() + block.layers() - 1));
+  for (const pb::Block* block : ForwardBlocks(program)) {
+    if (block->layers() > 0)
+      ranges.push_back(
+          fmt::format("{}-{}", block->first_layer(), block->first_layer() + block->layers() - 1));
   }
   return ranges.empty() ? "none" : fmt::format("{}", fmt::join(ranges, ", "));
 }
@@ -113,6 +115,13 @@ std::string Speed(const pb::Plan& plan, const Prediction& prediction) {
                         hardware.nvlink_bytes_per_second / 1e9, source(false),
                         hardware.network_bytes_per_second * 8 / 1e9, source(true));
   }
+  if (GroupSize(plan, pb::EXPERT) > 1) {
+    const double seconds = ImbalancedSeconds(plan, hardware);
+    text += fmt::format(
+        "\n          if the busiest expert rank gets {:g}x the mean load; at {:g}x, {} ({:+.1f}%)",
+        std::max(1.0, plan.training().routing().imbalance()), kUsualImbalance, FormatSeconds(seconds),
+        100 * (seconds / prediction.step.seconds - 1));
+  }
   text += fmt::format("\n  finish  in {}, for {} GPU-hours; a checkpoint is {}\n",
                       FormatSeconds(prediction.run_seconds), FormatGpuHours(prediction.gpu_hours),
                       FormatBytes(CheckpointBytes(plan)));
@@ -137,6 +146,16 @@ std::string TimeTable(const StepTime& step) {
   return text;
 }
 
+std::string Activations(const pb::Plan& plan) {
+  const ActivationUse use = MeasureActivations(FullestProgram(plan));
+  std::string text =
+      fmt::format("\nactivations of the fullest rank: {} kept for the backward pass", FormatBytes(use.kept));
+  if (use.logits > 0) text += fmt::format(", {} of logits", FormatBytes(use.logits));
+  if (use.expert_scratch > 0)
+    text += fmt::format(", {} of the experts' scratch", FormatBytes(use.expert_scratch));
+  return text + "\n";
+}
+
 std::string StageTable(const pb::Plan& plan, const StepTime& step) {
   constexpr std::string_view kRow = "{:<14}{:>12}{:>12}{:>12}{:>13}{:>12}{:>8}  {}\n";
   std::string text = fmt::format(kRow, "pipeline rank", "weights", "gradients", "optimizer", "activations",
@@ -151,6 +170,16 @@ std::string StageTable(const pb::Plan& plan, const StepTime& step) {
 }
 
 }  // namespace
+
+// Evaluation's blocks come after them.
+std::vector<const pb::Block*> ForwardBlocks(const pb::Program& program) {
+  std::vector<const pb::Block*> blocks;
+  for (const pb::Block& block : program.blocks()) {
+    if (block.phases().starts_with('F') && std::ranges::count(blocks, block.chunk(), &pb::Block::chunk) == 0)
+      blocks.push_back(&block);
+  }
+  return blocks;
+}
 
 std::string FormatSeconds(double seconds) {
   if (seconds == 0) return "0 s";
@@ -207,8 +236,8 @@ std::string Summarise(const pb::Plan& plan) {
 }
 
 std::string Explain(const pb::Plan& plan, const Prediction& prediction) {
-  return fmt::format("{}{}{}\n{}\n{}", Summarise(plan), Placement(plan), Speed(plan, prediction),
-                     TimeTable(prediction.step), StageTable(plan, prediction.step));
+  return fmt::format("{}{}{}\n{}\n{}{}", Summarise(plan), Placement(plan), Speed(plan, prediction),
+                     TimeTable(prediction.step), StageTable(plan, prediction.step), Activations(plan));
 }
 
 }  // namespace mplan

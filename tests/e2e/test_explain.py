@@ -290,3 +290,28 @@ def test_diff_needs_two_sound_sides():
     )
     assert "needs a second" in run("mplan", "diff", "demo", status=2).stderr
     assert "no file or preset called `dmeo`" in run("mplan", "diff", "demo", "dmeo", status=1).stderr
+
+
+def test_the_busiest_expert_rank_sets_the_pace():
+    even, skewed = (explain("mixtral-8x7b", f"--set=parallel.expert_imbalance={load}") for load in (1, 1.5))
+    assert skewed["step_seconds"] == even["imbalanced_step_seconds"] == skewed["imbalanced_step_seconds"]
+    # The exchanges' latencies stay.
+    assert 1.3 < skewed["time"]["activities"]["expert"] / even["time"]["activities"]["expert"] < 1.5
+    assert skewed["time"]["activities"]["attention"] == pytest.approx(even["time"]["activities"]["attention"])
+    assert skewed["memory"] == even["memory"]
+    assert "1x the mean load; at 1.5x" in run("mplan", "explain", "mixtral-8x7b").stdout
+
+
+def test_activations_are_split_into_their_largest_parts():
+    plain = {"parallel.tensor": 1, "parallel.pipeline": 1, "train.micro_batch": 1, "train.recompute": "full"}
+    memory = predict(plain)["memory"]
+    tokens, hidden = 4096, 4096
+    assert memory["logit_bytes"] == 2 * tokens * 32000
+    # Each layer's input, and the final norm's.
+    assert 5 * 2 * tokens * hidden <= memory["kept_bytes"] < 6.1 * 2 * tokens * hidden
+    assert memory["expert_scratch_bytes"] == 0
+    two, four = (
+        predict(plain | {"model.moe.experts": ranks, "parallel.expert": ranks})["memory"] for ranks in (2, 4)
+    )
+    assert four["expert_scratch_bytes"] == 2 * two["expert_scratch_bytes"] > 0
+    assert four["expert_scratch_bytes"] < four["activation_bytes"]
