@@ -35,6 +35,15 @@ FP16 = {
 CASES = {
     "bf16": (GPT2_BLOCK | {"train.precision": "bf16", "model.attention_dropout": 0.1}, [3, 4]),
     "small-memory": (SMALL_MEMORY | {"train.precision": "bf16"}, [4]),
+    "muon": (
+        SMALL_MEMORY
+        | {
+            "train.precision": "fp8",
+            "optimizer.kind": "muon",
+            "optimizer.frozen": ["embedding.*", "layers.0.attention_norm.*"],
+        },
+        [4],
+    ),
     "fp8": ({"train.precision": "fp8"}, [1, 5]),
     "fp16-ramp-up": (FP16 | RAMP_UP, [1, 6, 9]),
     "experts": ({"train.precision": "bf16", "model.moe.experts": 4, "model.moe.balance_loss": 0.1}, [5]),
@@ -83,6 +92,15 @@ LAYOUTS = {
             (1, {}),
         ],
     ),
+    "muon": (
+        {"model.moe.experts": 4, "optimizer.kind": "muon", "optimizer.frozen": ["embedding.*", "layers.0.*"]},
+        [
+            (4, {"tensor": 2, "expert": 2}),
+            (1, {}),
+            (4, {"fsdp": True, "pipeline": 2}),
+            (2, {"optimizer.offload": True}),
+        ],
+    ),
     "few-kv-heads": (
         {"model.kv_heads": 2, "model.qkv_bias": True},
         [(1, {}), (4, {"tensor": 4}), (4, {"context": 2, "pipeline": 2, "virtual_stages": 2}), (2, {})],
@@ -114,7 +132,7 @@ def test_each_step_may_have_another_layout(tmp_path, model):
         moved = train_in(tmp_path / "moved", settings | layout, "--local", "--stop-after", step)
         ours, expected = (path_of(tmp_path / side / "saves", step) for side in ("moved", "unbroken"))
         assert_close(tensors_of(ours), unbroken.tensors("weights", step))
-        for role in ("mean", "variance"):
+        for role in ("mean", "variance", "momentum"):
             assert_close(tensors_of(ours, role), tensors_of(expected, role))
     assert moved.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-4)
     assert f"changed cluster.gpus_per_node: {layouts[-2][0]} -> {layouts[-1][0]}" in moved.output

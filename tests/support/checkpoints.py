@@ -33,8 +33,12 @@ def load_file(path):
 
 
 def tensors_of(checkpoint, role="weights"):
-    """Whole tensors. Each element must be stored exactly once."""
-    parameters = manifest_of(checkpoint)["parameters"]
+    """Whole tensors, of the parameters that have the role. Each element must be stored exactly once."""
+    parameters = [
+        p
+        for p in manifest_of(checkpoint)["parameters"]
+        if role in ("weights", *p.get("state", ["mean", "variance"]))
+    ]
     tensors = {p["name"]: np.full((p["rows"], p["cols"]), np.nan, np.float32) for p in parameters}
     for shard in checkpoint.glob("rank-*.safetensors"):
         for key, box in load_file(shard).items():
@@ -51,5 +55,5 @@ def assert_identical(folder, other):
     """Their newest checkpoints."""
     ours, theirs = path_of(folder), path_of(other)
     assert manifest_of(ours)["position"] == manifest_of(theirs)["position"]
-    for role in ("weights", "mean", "variance"):
+    for role in ("weights", "mean", "variance", "momentum"):
         np.testing.assert_equal(tensors_of(ours, role), tensors_of(theirs, role))

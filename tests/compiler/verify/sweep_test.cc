@@ -92,6 +92,11 @@ std::string RandomLayout(Dice& dice) {
     set("model.ffn_hidden", 64);
   }
 
+  set("optimizer.kind", dice.Of({"adamw", "adamw", "muon"}));
+  if (dice.OneIn(3))
+    set("optimizer.frozen", dice.Of({"embedding.*", "embedding.*,layers.0.*", "layers.*",
+                                     "*norm.weight,*.down.weight", "[!f]*", "embedding.*,*norm.*"}));
+
   text += "model.hidden=64 model.heads=8 model.seq_length=32 ";
   set("model.kv_heads", dice.Of({1, 2, 8, 8}));
   set("model.tie_embeddings", dice.OneIn(2));
@@ -330,6 +335,8 @@ INSTANTIATE_TEST_SUITE_P(
         "parallel.bucket_elements=3000 train.global_batch=12 train.eval_steps=1",
         "cluster.gpus_per_node=4 parallel.pipeline=2 parallel.virtual_stages=2 model.layers=4 "
         "train.global_batch=12",
+        "cluster.gpus_per_node=4 parallel.tensor=2 optimizer.kind=muon optimizer.offload=true model.layers=1 "
+        "optimizer.frozen=embedding.* train.global_batch=4",
         "cluster.gpus_per_node=3 parallel.pipeline=3 parallel.schedule=zero-bubble model.layers=3 "
         "train.global_batch=6",
         "cluster.gpus_per_node=2 parallel.pipeline=2 parallel.schedule=zb-v model.layers=4 "
