@@ -100,6 +100,8 @@ configure() {
   fi
   if [[ $runtime == ON ]]; then
     choose_cuda
+    install_python arrow --no-deps
+    cmake_options+=("-DMPLAN_ARROW_DIR=$(site_packages)/pyarrow")
   else
     cmake_options+=(-DMPLAN_CUDA=OFF)
   fi

@@ -178,7 +178,7 @@ def tar_of(content):
 
 NOT_TEXT = {
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
-    "a Parquet file": b"PAR1\x15\x04",
+    "in its footer": b"PAR1\x15\x04",
     "tar -xOf": tar_of(b"text"),
     "bzcat": bz2.compress(b"text", 1),
     "a dataset's index": b"MMIDIDX\0\0",
@@ -422,7 +422,7 @@ def test_an_interrupted_run_leaves_the_earlier_output(number):
 
 def test_memory_does_not_grow_with_the_input():
     def limit_memory():
-        cap_memory(40 << 20)
+        cap_memory((40 + 21) << 20)  # Loading Arrow reserves 21 MiB of addresses.
 
     text = ("x" * 99 + "\n") * 500_000
     mdata("tokenize", "-", "-o", "out", "--workers", 2, input=text, preexec_fn=limit_memory)

@@ -10,8 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
 import sentencepiece
 from oracle import test_bash
+from pyarrow import parquet
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from support.importing import LAUNCH, SMALL
@@ -115,6 +117,13 @@ def datasets():
         packed = subprocess.run(["zstd", "-c"], input=text.encode(), capture_output=True, check=True).stdout
         for content in (text, text.encode("utf-16"), gzip.compress(text.encode(), mtime=0), packed):
             yield pack({name: content})
+    for texts in (TEXT.splitlines(), [line.split() for line in TEXT.splitlines()]):
+        table = pa.table({"id": range(len(texts)), "text": texts})
+        for new_writer in (parquet.ParquetWriter, pa.ipc.new_file, pa.ipc.new_stream):
+            content = io.BytesIO()
+            with new_writer(content, table.schema) as writer:
+                writer.write_table(table)
+            yield pack({"text": content.getvalue()})
 
 
 def sentencepiece_model():

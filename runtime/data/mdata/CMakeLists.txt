@@ -1,3 +1,4 @@
+include(${PROJECT_SOURCE_DIR}/cmake/Arrow.cmake)
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(MDATA_LIBRARIES REQUIRED IMPORTED_TARGET libpcre2-8 libutf8proc libzstd)
@@ -6,13 +7,14 @@ find_path(MPLAN_SENTENCEPIECE_INCLUDE sentencepiece_processor.h REQUIRED)
 find_library(MPLAN_SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
 
 mplan_library(mdata_readers
-  SOURCES documents.cc input_format.cc json_record.cc line_reader.cc text_source.cc tokenizer_files.cc
-          zstd_stream.cc tokenizers/added_tokens.cc tokenizers/bpe.cc tokenizers/bytes.cc
+  SOURCES batcher.cc documents.cc input_format.cc json_record.cc line_reader.cc text_source.cc tokenizer_files.cc
+          zstd_stream.cc tables/arrow.cc tables/parquet.cc tables/table.cc
+          tokenizers/added_tokens.cc tokenizers/bpe.cc tokenizers/bytes.cc
           tokenizers/character_map.cc tokenizers/normalizer.cc tokenizers/pipeline.cc tokenizers/regex.cc
           tokenizers/regex_dialect.cc tokenizers/sentencepiece.cc tokenizers/tokenizer_json.cc
           tokenizers/unicode.cc tokenizers/unicode_versions.cc tokenizers/unigram.cc
   PUBLIC mrun_data mrun_hugging_face ZLIB::ZLIB PkgConfig::MDATA_LIBRARIES
-  PRIVATE "${MPLAN_SENTENCEPIECE_LIBRARY}")
+  PRIVATE Arrow::parquet "${MPLAN_SENTENCEPIECE_LIBRARY}")
 target_include_directories(mdata_readers SYSTEM PRIVATE "${MPLAN_SENTENCEPIECE_INCLUDE}")
 
 mplan_program(mdata

@@ -1,11 +1,13 @@
 #include "runtime/data/mdata/documents.h"
 
-#include <utility>
+#include <memory>
 #include <vector>
 
+#include "runtime/data/mdata/batcher.h"
 #include "runtime/data/mdata/input_format.h"
 #include "runtime/data/mdata/json_record.h"
 #include "runtime/data/mdata/line_reader.h"
+#include "runtime/data/mdata/tables/table.h"
 #include "runtime/data/mdata/tokenizers/unicode.h"
 #include "support/error.h"
 #include "support/units.h"
@@ -13,48 +15,23 @@
 namespace mplan {
 namespace {
 
-constexpr int64_t kBatchBytes = 128 << 10;
 // Beyond this, plain text surely has other documents than the options say, and would exhaust the memory.
 constexpr int64_t kLongestWholeDocument = 64 * kMiB;
 
-bool HoldsJsonl(const std::string& path, LineReader& reader, const DocumentOptions& options) {
+InputKind KindOfText(const std::string& path, LineReader& reader, const DocumentOptions& options) {
   const std::string_view start = reader.Peek();
-  if (options.format != InputFormat::kAuto) return options.format == InputFormat::kJsonl;
-  return IsJsonl(path, reader.source().name(), start);
+  const bool jsonl = options.format == InputFormat::kAuto ? IsJsonl(path, reader.source().name(), start)
+                                                          : options.format == InputFormat::kJsonl;
+  return jsonl ? InputKind::kJsonl : InputKind::kText;
 }
 
-class Batcher {
- public:
-  Batcher(const LineReader& reader, bool jsonl, const std::function<void(DocumentBatch)>& consume)
-      : reader_(reader), jsonl_(jsonl), consume_(consume) {}
-
-  void Add(std::string_view text, bool ends_document) {
-    batch_.bytes += text;
-    batch_.entries.push_back(
-        {.end = batch_.bytes.size(), .line = reader_.number(), .ends_document = ends_document});
-    if (std::ssize(batch_.bytes) >= kBatchBytes) Flush();
-  }
-
-  void Flush() {
-    if (batch_.entries.empty()) return;
-    const int64_t position = reader_.source().position();
-    batch_.file = reader_.source().name();
-    batch_.jsonl = jsonl_;
-    batch_.file_bytes = position - std::exchange(position_, position);
-    consume_(std::exchange(batch_, {}));
-  }
-
- private:
-  const LineReader& reader_;
-  bool jsonl_;
-  const std::function<void(DocumentBatch)>& consume_;
-  DocumentBatch batch_;
-  int64_t position_ = 0;
-};
+void Add(std::string_view text, TextEnd end, const LineReader& reader, Batcher& batcher) {
+  batcher.Add(text, reader.number(), end, reader.source().position());
+}
 
 void ReadJsonl(LineReader& reader, Batcher& batcher) {
   do {
-    if (!reader.blank()) batcher.Add(reader.line(), true);
+    if (!reader.blank()) Add(reader.line(), TextEnd::kDocument, reader, batcher);
   } while (reader.Next());
 }
 
@@ -71,7 +48,7 @@ void ReadPlainText(LineReader& reader, const DocumentOptions& options, Batcher& 
   std::string gap;   // The blank lines since its last line of text.
   bool warned = false;
   const auto end_document = [&] {
-    if (!part.empty()) batcher.Add(part, true);
+    if (!part.empty()) Add(part, TextEnd::kDocument, reader, batcher);
     part.clear();
   };
   do {
@@ -90,7 +67,7 @@ void ReadPlainText(LineReader& reader, const DocumentOptions& options, Batcher& 
     if (!part.empty()) part += gap + "\n";
     gap.clear();
     if (options.bytewise && std::ssize(part) >= kBatchBytes) {
-      batcher.Add(part, false);
+      Add(part, TextEnd::kNothing, reader, batcher);
       part.clear();
     }
     if (std::ssize(part) > kLongestWholeDocument) {
@@ -104,32 +81,50 @@ void ReadPlainText(LineReader& reader, const DocumentOptions& options, Batcher& 
   end_document();
 }
 
-}  // namespace
-
-void CheckFormat(const std::string& path, const DocumentOptions& options) {
-  LineReader reader(path);
-  HoldsJsonl(path, reader, options);
+void ReadTable(const std::string& path, Table& table, const DocumentOptions& options, Batcher& batcher) {
+  const int64_t nulls = table.Read(batcher);
+  if (nulls == 0) return;
+  fmt::print(stderr, "warning: {}: `{}` is null in {} row{}, which gave no document\n", path,
+             options.json_key, FormatCount(nulls), nulls == 1 ? "" : "s");
 }
 
-void ReadBatches(const std::string& path, const DocumentOptions& options,
-                 const std::function<void(DocumentBatch)>& consume) {
-  LineReader reader(path);
-  const bool jsonl = HoldsJsonl(path, reader, options);
-  do {
-    if (!reader.Next()) return;
-  } while (reader.blank());
-  Batcher batcher(reader, jsonl, consume);
+// What was read before an error is passed on, since it may hold an earlier one.
+void Fill(Batcher batcher, const std::function<void(Batcher&)>& read) {
   try {
-    if (jsonl) {
-      ReadJsonl(reader, batcher);
-    } else {
-      ReadPlainText(reader, options, batcher);
-    }
+    read(batcher);
   } catch (const Error&) {
     batcher.Flush();
     throw;
   }
   batcher.Flush();
+}
+
+}  // namespace
+
+InputKind CheckFormat(const std::string& path, const DocumentOptions& options) {
+  if (OpenTable(path, options.json_key)) return InputKind::kTable;
+  LineReader reader(path);
+  return KindOfText(path, reader, options);
+}
+
+void ReadBatches(const std::string& path, const DocumentOptions& options,
+                 const std::function<void(DocumentBatch)>& consume) {
+  if (const std::unique_ptr<Table> table = OpenTable(path, options.json_key)) {
+    return Fill({path, InputKind::kTable, consume},
+                [&](Batcher& batcher) { ReadTable(path, *table, options, batcher); });
+  }
+  LineReader reader(path);
+  const InputKind kind = KindOfText(path, reader, options);
+  do {
+    if (!reader.Next()) return;
+  } while (reader.blank());
+  Fill({reader.source().name(), kind, consume}, [&](Batcher& batcher) {
+    if (kind == InputKind::kJsonl) {
+      ReadJsonl(reader, batcher);
+    } else {
+      ReadPlainText(reader, options, batcher);
+    }
+  });
 }
 
 void ForEachDocument(const DocumentBatch& batch, const DocumentOptions& options,
@@ -138,8 +133,10 @@ void ForEachDocument(const DocumentBatch& batch, const DocumentOptions& options,
   for (const DocumentBatch::Entry& entry : batch.entries) {
     const std::string_view bytes = std::string_view(batch.bytes).substr(start, entry.end - start);
     start = entry.end;
-    if (!batch.jsonl) {
-      consume(bytes, entry.ends_document ? TextEnd::kDocument : TextEnd::kNothing);
+    if (batch.kind == InputKind::kTable && !IsUtf8(bytes))
+      throw Error("{}, row {}: `{}` is not UTF-8 text", batch.file, entry.line, options.json_key);
+    if (batch.kind != InputKind::kJsonl) {
+      consume(bytes, entry.ends);
       continue;
     }
     const std::vector<std::string> sentences =

@@ -149,6 +149,11 @@ bool IsJsonl(const std::string& path, const std::string& name, std::string_view 
   const std::string ending = EndingOf(path);
   if (ending == ".bin" && std::filesystem::exists(std::filesystem::path(path).replace_extension(".idx")))
     throw Error("{} holds a dataset's tokens already; name it in `data.paths`", name);
+  if (ending == ".parquet" || ending == ".arrow" || ending == ".feather") {
+    throw Error(
+        "{} does not start as a Parquet or Arrow file does; if it is truncated or damaged, copy it again",
+        name);
+  }
 
   const std::vector<std::string_view> lines = FirstLines(text);
   if (IsJsonContainer(text, cut)) {

@@ -1,4 +1,5 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
+#include <malloc.h>
 #include <pcre2.h>
 #include <utf8proc.h>
 #include <zlib.h>
@@ -9,6 +10,7 @@
 #include <map>
 
 #include "runtime/data/mdata/commands.h"
+#include "runtime/data/mdata/tables/table.h"
 #include "support/cli/program.h"
 
 namespace mplan {
@@ -27,7 +29,8 @@ void AddChoice(CLI::App& app, const std::string& flag, Enum& value,
 
 void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
   CLI::App& app = *mdata.add_subcommand("tokenize", "Turn text into a .bin/.idx dataset");
-  app.add_option("INPUT", command.inputs, "Plain text or JSONL, also in gzip or zstd; - is standard input")
+  app.add_option("INPUT", command.inputs,
+                 "Parquet, Arrow, or JSONL or plain text, also in gzip or zstd; - is standard input")
       ->required();
   app.add_option("-o,--output", command.output, "Write PREFIX.bin, PREFIX.idx and PREFIX.mdata")
       ->type_name("PREFIX")
@@ -49,15 +52,16 @@ void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
       ->excludes(bos);
   app.add_option("--workers", command.workers, "How many threads encode (default: one for each usable core)")
       ->check(CLI::Range(1, 4096).description(""));
-  AddChoice(app, "--format", command.documents.format,
-            {{"auto", InputFormat::kAuto}, {"text", InputFormat::kText}, {"jsonl", InputFormat::kJsonl}},
-            "The inputs' format (default: auto, from each file's name and start)");
+  AddChoice(
+      app, "--format", command.documents.format,
+      {{"auto", InputFormat::kAuto}, {"text", InputFormat::kText}, {"jsonl", InputFormat::kJsonl}},
+      "The format of inputs other than Parquet and Arrow (default: auto, from each file's name and start)");
   AddChoice(
       app, "--documents", command.documents.unit,
       {{"paragraph", DocumentUnit::kParagraph}, {"line", DocumentUnit::kLine}, {"file", DocumentUnit::kFile}},
       "What one document of plain text is (default: paragraph, which blank lines end)");
-  app.add_option("--json-key", command.documents.json_key,
-                 "The key that holds the text in JSONL (default: text)");
+  app.add_option("--json-key,--column", command.documents.json_key,
+                 "The key that holds the text in JSONL, or its column in Parquet or Arrow (default: text)");
   app.callback([&command] { Run(command); });
 }
 
@@ -93,7 +97,8 @@ void AddPrepare(CLI::App& mdata, PrepareCommand& command) {
 }
 
 std::vector<Library> Libraries() {
-  return {{"SentencePiece", MPLAN_SENTENCEPIECE_VERSION},
+  return {{"Apache Arrow", ArrowVersion()},
+          {"SentencePiece", MPLAN_SENTENCEPIECE_VERSION},
           {"PCRE2", std::to_string(PCRE2_MAJOR) + "." + std::to_string(PCRE2_MINOR)},
           {"utf8proc", utf8proc_version()},
           {"zlib", zlibVersion()},
@@ -103,6 +108,9 @@ std::vector<Library> Libraries() {
 int Main(int argc, char** argv) {
   // A limit on file size then fails the write, and the partial files are removed.
   std::signal(SIGXFSZ, SIG_IGN);
+  // Left to adapt, glibc puts a table's pages in its heap, where their holes add up.
+  mallopt(M_MMAP_THRESHOLD, 768 << 10);
+  mallopt(M_TRIM_THRESHOLD, 4 << 20);
   CLI::App app("Makes and examines training data.", "mdata");
   app.require_subcommand(0, 1);
   TokenizeCommand tokenize;

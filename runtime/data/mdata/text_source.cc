@@ -8,6 +8,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/data/mdata/tables/signatures.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -25,7 +26,7 @@ void RefuseOtherFormats(std::string_view start, std::string_view name) {
     std::string_view way;  // A command that prints its text, or advice.
     bool is_command = false;
   };
-  constexpr std::string_view kToJsonl = "convert it to JSONL, as Hugging Face's `Dataset.to_json` does";
+  constexpr std::string_view kAsFile = "name it as an input of its own, unpacked and not through a pipe";
   constexpr std::array kFormats = {
       Format{4, "1AY&SY", "a bzip2 file", "bzcat", true},
       Format{0, "\xfd\x37zXZ", "an xz file", "xzcat", true},
@@ -35,9 +36,9 @@ void RefuseOtherFormats(std::string_view start, std::string_view name) {
       Format{257, "ustar\0"sv, "a tar file", "tar -xOf", true},
       Format{257, "ustar  \0"sv, "a tar file", "tar -xOf", true},
       Format{0, "\x1f\x8b\x08", "packed twice", "zcat", true},
-      Format{0, "PAR1\x15", "a Parquet file", kToJsonl},
-      Format{0, "ARROW1\0"sv, "an Arrow file", kToJsonl},
-      Format{0, "\xff\xff\xff\xff", "an Arrow stream", kToJsonl},
+      Format{0, kParquetSignature, "a Parquet file", kAsFile},
+      Format{0, kArrowFileSignature, "an Arrow file", kAsFile},
+      Format{0, kArrowStreamSignature, "an Arrow stream", kAsFile},
       Format{0, "%PDF-", "a PDF file", "extract its text"},
       Format{0, "MMIDIDX\0"sv, "a dataset's index", "name the dataset in `data.paths`"},
       Format{0, "version https://git-lfs", "only a Git LFS pointer", "fetch the file with `git lfs pull`"}};
@@ -56,8 +57,6 @@ TextSource::TextSource(const std::string& path)
       utf16_(nullptr, iconv_close) {
   if (!file_) throw Error("cannot read {}: {}", name_, std::strerror(errno));
 }
-
-int64_t TextSource::position() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
 
 std::string TextSource::Read() {
   std::string bytes = std::exchange(started_, true) ? ReadUnpacked() : Start();
@@ -97,6 +96,7 @@ std::string TextSource::ReadBytes() {
     throw Error("{} is a {} gzip file; copy it again", name_,
                 status == Z_BUF_ERROR ? "truncated" : "damaged");
   }
+  position_ = std::max<int64_t>(gzoffset(file_.get()), 0);
   bytes.resize(count);
   return bytes;
 }

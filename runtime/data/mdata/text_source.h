@@ -24,7 +24,7 @@ class TextSource {
 
   const std::string& name() const { return name_; }
   // How much of the file, as it is stored, has been read. Zero for a pipe.
-  int64_t position() const;
+  int64_t position() const { return position_; }
 
   // The next stretch, or nothing at the end.
   std::string Read();
@@ -37,6 +37,7 @@ class TextSource {
 
   std::string name_;
   std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  int64_t position_ = 0;
   bool started_ = false;
   std::optional<ZstdStream> zstd_;
   std::unique_ptr<void, int (*)(iconv_t)> utf16_;
