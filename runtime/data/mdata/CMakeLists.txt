@@ -18,7 +18,7 @@ mplan_library(mdata_readers
 target_include_directories(mdata_readers SYSTEM PRIVATE "${MPLAN_SENTENCEPIECE_INCLUDE}")
 
 mplan_program(mdata
-  SOURCES encoder_pool.cc inspect.cc interrupt_cleanup.cc main.cc progress_bar.cc samples.cc tokenize.cc
+  SOURCES encoder_pool.cc inputs.cc inspect.cc interrupt_cleanup.cc main.cc progress_bar.cc samples.cc tokenize.cc
   PRIVATE mdata_readers mrun_continuation CLI11::CLI11 Threads::Threads)
 pkg_search_module(SENTENCEPIECE QUIET sentencepiece)
 set_source_files_properties(main.cc PROPERTIES

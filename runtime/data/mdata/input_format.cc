@@ -37,6 +37,14 @@ std::string EndingOf(const std::string& path) {
   return name.extension();
 }
 
+bool IsOfJsonl(std::string_view ending) {
+  return ending == ".jsonl" || ending == ".json" || ending == ".ndjson";
+}
+
+bool IsOfTable(std::string_view ending) {
+  return ending == ".parquet" || ending == ".arrow" || ending == ".feather";
+}
+
 std::string_view Trimmed(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
   return text.substr(0, text.find_last_not_of(kBlank) + 1);
@@ -149,7 +157,7 @@ bool IsJsonl(const std::string& path, const std::string& name, std::string_view 
   const std::string ending = EndingOf(path);
   if (ending == ".bin" && std::filesystem::exists(std::filesystem::path(path).replace_extension(".idx")))
     throw Error("{} holds a dataset's tokens already; name it in `data.paths`", name);
-  if (ending == ".parquet" || ending == ".arrow" || ending == ".feather") {
+  if (IsOfTable(ending)) {
     throw Error(
         "{} does not start as a Parquet or Arrow file does; if it is truncated or damaged, copy it again",
         name);
@@ -162,7 +170,7 @@ bool IsJsonl(const std::string& path, const std::string& name, std::string_view 
     if (lines.size() > 1 && !IsJsonContainer(lines.front(), /*cut=*/false))
       Refuse(name, "one JSON object of many lines", "give one object a line, as `jq -c` prints them");
   }
-  if (ending == ".jsonl" || ending == ".json" || ending == ".ndjson" || OpensObject(text, '"')) return true;
+  if (IsOfJsonl(ending) || OpensObject(text, '"')) return true;
   // Such as records under a title. Reading them as JSONL names the line at fault.
   const auto records = std::ranges::count_if(lines, [](std::string_view line) {
     return OpensObject(line, '"') ||
@@ -173,6 +181,10 @@ bool IsJsonl(const std::string& path, const std::string& name, std::string_view 
   RefuseMarkup(name, text);
   RefuseTables(ending, name, start);
   return false;
+}
+
+bool IsNamedAsRecords(const std::string& path) {
+  return IsOfJsonl(EndingOf(path)) || IsOfTable(EndingOf(path));
 }
 
 }  // namespace mplan

@@ -10,4 +10,7 @@ namespace mplan {
 // first stretch of the file's text, and `name` is for messages.
 bool IsJsonl(const std::string& path, const std::string& name, std::string_view start);
 
+// Whether its ending is that of JSONL or of a table.
+bool IsNamedAsRecords(const std::string& path);
+
 }  // namespace mplan

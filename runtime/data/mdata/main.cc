@@ -30,7 +30,7 @@ void AddChoice(CLI::App& app, const std::string& flag, Enum& value,
 void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
   CLI::App& app = *mdata.add_subcommand("tokenize", "Turn text into a .bin/.idx dataset");
   app.add_option("INPUT", command.inputs,
-                 "Parquet, Arrow, or JSONL or plain text, also in gzip or zstd; - is standard input")
+                 "Parquet, Arrow, JSONL or plain text, or a folder of them; - is standard input")
       ->required();
   app.add_option("-o,--output", command.output, "Write PREFIX.bin, PREFIX.idx and PREFIX.mdata")
       ->type_name("PREFIX")

@@ -1,14 +1,12 @@
 #include <fmt/ranges.h>
-#include <unistd.h>
 
-#include <cerrno>
-#include <cstring>
 #include <filesystem>
 #include <utility>
 
 #include "runtime/data/dataset_writer.h"
 #include "runtime/data/mdata/commands.h"
 #include "runtime/data/mdata/encoder_pool.h"
+#include "runtime/data/mdata/inputs.h"
 #include "runtime/data/mdata/interrupt_cleanup.h"
 #include "runtime/data/mdata/progress_bar.h"
 #include "runtime/data/mdata/tokenizer_files.h"
@@ -17,24 +15,6 @@
 
 namespace mplan {
 namespace {
-
-// A mistyped last input should not surface hours into the run.
-void CheckInput(const std::string& input, const std::string& prefix, const DocumentOptions& options) {
-  if (input == "-") return;
-  if (access(input.c_str(), R_OK) != 0) throw Error("cannot read {}: {}", input, std::strerror(errno));
-  std::error_code ignored;
-  if (std::filesystem::is_directory(input, ignored)) {
-    throw Error("{} is a folder; name the files in it, as in {}", input,
-                (std::filesystem::path(input) / "*").string());
-  }
-  for (const std::string& output : DatasetWriter::Paths(prefix)) {
-    if (std::filesystem::equivalent(input, output, ignored)) {
-      throw Error("{} is an input, and the output would replace it; choose another `-o`", input);
-    }
-  }
-  // A pipe can be read only once.
-  if (std::filesystem::is_regular_file(input, ignored)) CheckFormat(input, options);
-}
 
 void RefuseToReplace(const std::string& prefix) {
   for (const std::string& output : DatasetWriter::Paths(prefix)) {
@@ -55,13 +35,11 @@ void PrepareFolder(const std::filesystem::path& prefix) {
     throw Error("cannot create the folder {}: {}", prefix.parent_path().string(), failure.message());
 }
 
-std::optional<int64_t> TotalBytes(const std::vector<std::string>& inputs) {
+std::optional<int64_t> TotalBytes(const std::vector<Input>& inputs) {
   int64_t total = 0;
-  for (const std::string& input : inputs) {
-    std::error_code failure;
-    const uintmax_t size = std::filesystem::file_size(input, failure);
-    if (failure || input == "-") return std::nullopt;
-    total += static_cast<int64_t>(size);
+  for (const Input& input : inputs) {
+    if (!input.size) return std::nullopt;
+    total += *input.size;
   }
   return total;
 }
@@ -78,17 +56,18 @@ void Write(const EncodedBatch& batch, DatasetWriter& writer) {
   if (start < ids.size()) writer.Append(ids.subspan(start));
 }
 
-void TokenizeInputs(const TokenizeCommand& command, const OpenedTokenizer& opened, DatasetWriter& writer) {
+void TokenizeInputs(const TokenizeCommand& command, const std::vector<Input>& inputs,
+                    const OpenedTokenizer& opened, DatasetWriter& writer) {
   DocumentOptions options = command.documents;
   options.bytewise = opened.tokenizer->bytewise();
-  ProgressBar progress(TotalBytes(command.inputs));
+  ProgressBar progress(TotalBytes(inputs));
   EncoderPool pool(opened, options, command.workers.value_or(UsableCores()), [&](const EncodedBatch& batch) {
     Write(batch, writer);
     progress.Advance(batch.file_bytes, std::ssize(batch.ids));
   });
   try {
-    for (const std::string& input : command.inputs) {
-      ReadBatches(input, options, [&](DocumentBatch batch) { pool.Submit(std::move(batch)); });
+    for (const Input& input : inputs) {
+      ReadBatches(input.path, options, [&](DocumentBatch batch) { pool.Submit(std::move(batch)); });
     }
   } catch (const Error&) {
     pool.Drain();  // A bad line in a batch under way comes first.
@@ -102,13 +81,14 @@ void TokenizeInputs(const TokenizeCommand& command, const OpenedTokenizer& opene
 void Run(const TokenizeCommand& command) {
   const std::string prefix = StripDatasetEnding(command.output);
   const OpenedTokenizer opened = OpenTokenizer(command.tokenizer, command.special_tokens);
-  for (const std::string& input : command.inputs) CheckInput(input, prefix, command.documents);
+  const std::vector<Input> inputs = ListInputs(command.inputs, prefix);
+  for (const Input& input : inputs) CheckInput(input, command.documents);
   if (!command.force) RefuseToReplace(prefix);
   PrepareFolder(prefix);
 
   InterruptCleanup cleanup(DatasetWriter::PartialPaths(prefix));
   DatasetWriter writer(prefix, TokenTypeFor(opened.vocab));
-  TokenizeInputs(command, opened, writer);
+  TokenizeInputs(command, inputs, opened, writer);
   if (writer.documents() == 0) {
     throw Error("there is no text in {}, so nothing was written",
                 command.inputs.size() == 1 ? command.inputs.front() : "any input");
