@@ -97,8 +97,13 @@ std::string DatasetWriter::Stamp() {
       });
 }
 
-void DatasetWriter::Record(const TokenizerRecord& tokenizer) {
-  const std::string record = EncodeTokenizerRecord(tokenizer, Stamp());
+void DatasetWriter::Record(const TokenizerRecord& tokenizer, const nlohmann::json& part) {
+  std::string record = EncodeTokenizerRecord(tokenizer, Stamp());
+  if (!part.is_null()) {
+    nlohmann::json content = nlohmann::json::parse(record);
+    content["part"] = part;
+    record = content.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  }
   record_.emplace(TokenizerRecordPath(prefix_)).Append(std::as_bytes(std::span(record)));
   record_->Sync();
 }

@@ -29,8 +29,8 @@ class DatasetWriter {
   // Makes a document of the sequences that have ended since the last one.
   void EndDocument();
 
-  // Says which tokenizer made the ids, once all are there.
-  void Record(const TokenizerRecord& tokenizer);
+  // Says which tokenizer made the ids, once all are there, and which part of a corpus they are, if any.
+  void Record(const TokenizerRecord& tokenizer, const nlohmann::json& part = nullptr);
   // Completes both files on the disk, which may take long.
   void Finish();
   // Gives the finished files their names, in place of any earlier pair.

@@ -18,10 +18,12 @@ mplan_library(mdata_readers
 target_include_directories(mdata_readers SYSTEM PRIVATE "${MPLAN_SENTENCEPIECE_INCLUDE}")
 
 mplan_program(mdata
-  SOURCES encoder_pool.cc inputs.cc inspect.cc interrupt_cleanup.cc main.cc progress_bar.cc samples.cc tokenize.cc
+  SOURCES encoder_pool.cc inputs.cc inspect.cc interrupt_cleanup.cc libraries.cc main.cc merge.cc output.cc part.cc
+          progress_bar.cc samples.cc stored_parts.cc tokenize.cc
   PRIVATE mdata_readers mrun_continuation CLI11::CLI11 Threads::Threads)
 pkg_search_module(SENTENCEPIECE QUIET sentencepiece)
-set_source_files_properties(main.cc PROPERTIES
+set_source_files_properties(tokenize.cc PROPERTIES COMPILE_DEFINITIONS "MPLAN_RELEASE=\"${PROJECT_VERSION}\"")
+set_source_files_properties(libraries.cc PROPERTIES
   COMPILE_DEFINITIONS "MPLAN_SENTENCEPIECE_VERSION=\"$<IF:$<BOOL:${SENTENCEPIECE_VERSION}>,${SENTENCEPIECE_VERSION},unknown>\"")
 
 # Debian's SentencePiece exports its own, older Protobuf, and crashes beside the shared one. So ours is

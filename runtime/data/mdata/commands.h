@@ -8,6 +8,7 @@
 
 #include "runtime/checkpoint/hugging_face/special_tokens.h"
 #include "runtime/data/mdata/documents.h"
+#include "runtime/data/mdata/part.h"
 #include "runtime/data/split.h"
 
 namespace mplan {
@@ -19,6 +20,13 @@ struct TokenizeCommand {
   SpecialTokenFlags special_tokens;
   std::optional<int> workers;
   DocumentOptions documents;
+  PartFlags part;
+  bool force = false;
+};
+
+struct MergeCommand {
+  std::vector<std::string> parts;
+  std::string output;
   bool force = false;
 };
 
@@ -40,6 +48,7 @@ struct PrepareCommand {
 };
 
 void Run(const TokenizeCommand& command);
+void Run(const MergeCommand& command);
 void Run(const InspectCommand& command);
 void Run(const SamplesCommand& command);
 void Run(const PrepareCommand& command);

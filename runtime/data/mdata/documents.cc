@@ -32,7 +32,7 @@ void Add(std::string_view text, TextEnd end, const LineReader& reader, Batcher& 
 void ReadJsonl(LineReader& reader, Batcher& batcher) {
   do {
     if (!reader.blank()) Add(reader.line(), TextEnd::kDocument, reader, batcher);
-  } while (reader.Next());
+  } while (!batcher.IsDone() && reader.Next());
 }
 
 void ReportOtherEncoding(const LineReader& reader, const DocumentOptions& options) {
@@ -77,7 +77,7 @@ void ReadPlainText(LineReader& reader, const DocumentOptions& options, Batcher& 
     }
     part += reader.line();
     if (options.unit == DocumentUnit::kLine) end_document();
-  } while (reader.Next());
+  } while (!batcher.IsDone() && reader.Next());
   end_document();
 }
 
@@ -108,9 +108,9 @@ InputKind CheckFormat(const std::string& path, const DocumentOptions& options) {
 }
 
 void ReadBatches(const std::string& path, const DocumentOptions& options,
-                 const std::function<void(DocumentBatch)>& consume) {
+                 const std::function<void(DocumentBatch)>& consume, Range range) {
   if (const std::unique_ptr<Table> table = OpenTable(path, options.json_key)) {
-    return Fill({path, InputKind::kTable, consume},
+    return Fill({path, InputKind::kTable, range, consume},
                 [&](Batcher& batcher) { ReadTable(path, *table, options, batcher); });
   }
   LineReader reader(path);
@@ -118,7 +118,7 @@ void ReadBatches(const std::string& path, const DocumentOptions& options,
   do {
     if (!reader.Next()) return;
   } while (reader.blank());
-  Fill({reader.source().name(), kind, consume}, [&](Batcher& batcher) {
+  Fill({reader.source().name(), kind, range, consume}, [&](Batcher& batcher) {
     if (kind == InputKind::kJsonl) {
       ReadJsonl(reader, batcher);
     } else {

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/data/mdata/byte_range.h"
+
 namespace mplan {
 
 enum class InputFormat : uint8_t { kAuto, kText, kJsonl };
@@ -45,9 +47,10 @@ struct DocumentBatch {
 // Throws if the start of the file shows that ReadBatches would refuse it.
 InputKind CheckFormat(const std::string& path, const DocumentOptions& options);
 
-// Streams a file. Errors name the line, and come after the batches before that line.
+// Streams a file. Errors name the line, and come after the batches before that line. Ranges that
+// divide kWholeFile between them divide its documents, in order.
 void ReadBatches(const std::string& path, const DocumentOptions& options,
-                 const std::function<void(DocumentBatch)>& consume);
+                 const std::function<void(DocumentBatch)>& consume, Range range = kWholeFile);
 
 using DocumentConsumer = std::function<void(std::string_view text, TextEnd end)>;
 

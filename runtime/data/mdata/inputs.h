@@ -13,6 +13,7 @@ namespace mplan {
 struct Input {
   std::string path;
   std::optional<int64_t> size;  // None for a pipe.
+  Range range = kWholeFile;
   // It was found in a folder that holds tables or JSONL, so plain text is unlikely to be meant.
   bool among_records = false;
 };

@@ -1,16 +1,11 @@
-#define PCRE2_CODE_UNIT_WIDTH 8
 #include <malloc.h>
-#include <pcre2.h>
-#include <utf8proc.h>
-#include <zlib.h>
-#include <zstd.h>
 
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <map>
 
 #include "runtime/data/mdata/commands.h"
-#include "runtime/data/mdata/tables/table.h"
+#include "runtime/data/mdata/libraries.h"
 #include "support/cli/program.h"
 
 namespace mplan {
@@ -27,15 +22,31 @@ void AddChoice(CLI::App& app, const std::string& flag, Enum& value,
       ->transform(CLI::IsMember(names, CLI::ignore_case));
 }
 
+void AddOutput(CLI::App& app, std::string& prefix, bool& force) {
+  app.add_option("-o,--output", prefix, "Write PREFIX.bin, PREFIX.idx and PREFIX.mdata")
+      ->type_name("PREFIX")
+      ->required();
+  app.add_flag("--force", force, "Replace files of those names");
+}
+
+void AddPartFlags(CLI::App& app, PartFlags& flags) {
+  app.add_flag("--array", flags.array,
+               "Write only this task's part, one for each task of its Slurm array, for `mdata merge`");
+  CLI::Option* count =
+      app.add_option("--parts", flags.count,
+                     "Write only one of so many parts (default with --array: the array's size)")
+          ->check(CLI::Range(1, kMostParts).description(""));
+  app.add_option("--part", flags.index, "Which part, from 0 (default: the task's number in its Slurm array)")
+      ->check(CLI::Range(0, kMostParts - 1).description(""))
+      ->needs(count);
+}
+
 void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
   CLI::App& app = *mdata.add_subcommand("tokenize", "Turn text into a .bin/.idx dataset");
   app.add_option("INPUT", command.inputs,
                  "Parquet, Arrow, JSONL or plain text, or a folder of them; - is standard input")
       ->required();
-  app.add_option("-o,--output", command.output, "Write PREFIX.bin, PREFIX.idx and PREFIX.mdata")
-      ->type_name("PREFIX")
-      ->required();
-  app.add_flag("--force", command.force, "Replace files of those names");
+  AddOutput(app, command.output, command.force);
   app.add_option("--tokenizer", command.tokenizer,
                  "A Hugging Face folder, a tokenizer.json, a SentencePiece model or GPT-2's vocab.json "
                  "(default: bytes, where ids 0-255 are the text and 256 ends a document)")
@@ -62,6 +73,14 @@ void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
       "What one document of plain text is (default: paragraph, which blank lines end)");
   app.add_option("--json-key,--column", command.documents.json_key,
                  "The key that holds the text in JSONL, or its column in Parquet or Arrow (default: text)");
+  AddPartFlags(app, command.part);
+  app.callback([&command] { Run(command); });
+}
+
+void AddMerge(CLI::App& mdata, MergeCommand& command) {
+  CLI::App& app = *mdata.add_subcommand("merge", "Join the parts that several tasks have tokenized");
+  app.add_option("PART", command.parts, "The parts, or the PREFIX that their tasks were given")->required();
+  AddOutput(app, command.output, command.force);
   app.callback([&command] { Run(command); });
 }
 
@@ -96,15 +115,6 @@ void AddPrepare(CLI::App& mdata, PrepareCommand& command) {
   app.callback([&command] { Run(command); });
 }
 
-std::vector<Library> Libraries() {
-  return {{"Apache Arrow", ArrowVersion()},
-          {"SentencePiece", MPLAN_SENTENCEPIECE_VERSION},
-          {"PCRE2", std::to_string(PCRE2_MAJOR) + "." + std::to_string(PCRE2_MINOR)},
-          {"utf8proc", utf8proc_version()},
-          {"zlib", zlibVersion()},
-          {"zstd", ZSTD_versionString()}};
-}
-
 int Main(int argc, char** argv) {
   // A limit on file size then fails the write, and the partial files are removed.
   std::signal(SIGXFSZ, SIG_IGN);
@@ -114,10 +124,12 @@ int Main(int argc, char** argv) {
   CLI::App app("Makes and examines training data.", "mdata");
   app.require_subcommand(0, 1);
   TokenizeCommand tokenize;
+  MergeCommand merge;
   InspectCommand inspect;
   SamplesCommand samples;
   PrepareCommand prepare;
   AddTokenize(app, tokenize);
+  AddMerge(app, merge);
   AddInspect(app, inspect);
   AddSamples(app, samples);
   AddPrepare(app, prepare);

@@ -20,8 +20,9 @@ constexpr int kBarCells = 16;
 
 }  // namespace
 
-ProgressBar::ProgressBar(std::optional<int64_t> total_bytes)
-    : total_bytes_(total_bytes),
+ProgressBar::ProgressBar(std::string_view activity, std::optional<int64_t> total_bytes)
+    : activity_(activity),
+      total_bytes_(total_bytes),
       terminal_(CanRedraw(STDERR_FILENO)),
       next_report_(terminal_ ? 0 : kFirstLineSeconds) {}
 
@@ -57,7 +58,7 @@ void ProgressBar::Advance(int64_t bytes, int64_t tokens) {
     // The cursor goes back, so that a warning overwrites the bar and does not follow it.
     line = line.substr(0, UsableWidth(STDERR_FILENO)) + "\033[K\r";
   } else {
-    line = "tokenizing: " + line + "\n";
+    line = activity_ + ": " + line + "\n";
   }
   std::fputs(line.c_str(), stderr);
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace mplan {
 
@@ -11,7 +12,7 @@ namespace mplan {
 class ProgressBar {
  public:
   // The total is unknown when an input is a pipe.
-  explicit ProgressBar(std::optional<int64_t> total_bytes);
+  ProgressBar(std::string_view activity, std::optional<int64_t> total_bytes);
   ~ProgressBar();
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
@@ -24,6 +25,7 @@ class ProgressBar {
   double Share() const;
   std::string Figures(double seconds) const;
 
+  std::string activity_;
   std::optional<int64_t> total_bytes_;
   bool terminal_;
   Clock::time_point start_ = Clock::now();

@@ -5,6 +5,7 @@
 #include "runtime/data/mdata/tokenizers/tokenizer_json.h"
 #include "runtime/data/mdata/tokenizers/unicode.h"
 #include "support/error.h"
+#include "support/hash.h"
 
 namespace mplan {
 namespace {
@@ -46,6 +47,8 @@ OpenedTokenizer OpenTokenizer(const std::string& name, const SpecialTokenFlags& 
     opened.end_of_document = EndOfDocument(described, flags.end_of_document);
   });
   opened.record = RecordOf(described);
+  opened.checksum = Hash(described.description.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace),
+                         Hash(described.sentencepiece_model));
   return opened;
 }
 

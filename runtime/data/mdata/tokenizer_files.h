@@ -17,6 +17,8 @@ struct OpenedTokenizer {
   std::vector<int32_t> start_tokens;
   int32_t end_of_document = 0;
   TokenizerRecord record;
+  // Unlike the record's fingerprint, it covers the added tokens and the rules for cutting text.
+  uint64_t checksum = 0;
 };
 
 // Takes the value of --tokenizer.

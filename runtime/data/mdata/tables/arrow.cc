@@ -99,6 +99,7 @@ class ArrowTable final : public Table {
     while (const auto batch = file_.Require(reader->Next(), Place())) {
       const int64_t end = file_.Require(file_.bytes->Tell(), Place());
       ReadBatch(*batch, std::exchange(start, end), end, batcher);
+      if (batcher.IsDone()) return;
     }
     if (file_.Require(file_.bytes->Tell(), Place()) != file_.size)
       file_.RefuseDamage(Place(), "the stream ends there, but the file goes on, as when files are joined");
@@ -107,7 +108,7 @@ class ArrowTable final : public Table {
   void ReadFile(Batcher& batcher) {
     const auto reader = OpenFile();
     const int batches = reader->num_record_batches();
-    for (int index = 0; index < batches; ++index) {
+    for (int index = 0; index < batches && !batcher.IsDone(); ++index) {
       ReadBatch(*file_.Require(reader->ReadRecordBatch(index), Place()),
                 Interpolate(file_.size, index, batches), Interpolate(file_.size, index + 1, batches),
                 batcher);
@@ -116,6 +117,10 @@ class ArrowTable final : public Table {
 
   // The batch lies between those positions of the file.
   void ReadBatch(const arrow::RecordBatch& batch, int64_t start, int64_t end, Batcher& batcher) {
+    if (batcher.MaySkipTo(end)) {
+      row_ += batch.num_rows();
+      return;
+    }
     // The reader trusts the offsets in a batch.
     if (const arrow::Status status = batch.ValidateFull(); !status.ok())
       file_.RefuseDamage(Place(), status.message());
@@ -131,7 +136,7 @@ class ArrowTable final : public Table {
       } else {
         text = StringAt(*column, index);
       }
-      if (!text) ++nulls_;
+      if (!text && batcher.IsKeeping()) ++nulls_;
       batcher.Add(text.value_or(""), row_, TextEnd::kDocument, position);
     }
   }

@@ -33,11 +33,6 @@ struct TableFile {
   }
 };
 
-// How far `done` of `all` rows reach into so many bytes, if all rows were of one size.
-inline int64_t Interpolate(int64_t bytes, int64_t done, int64_t all) {
-  return all == 0 ? bytes : static_cast<int64_t>(static_cast<__int128>(bytes) * done / all);
-}
-
 std::unique_ptr<Table> OpenParquet(TableFile file);
 // Arrow's IPC format: as a file, which is Feather 2 too, or as a stream.
 std::unique_ptr<Table> OpenArrow(TableFile file, bool stream);

@@ -59,7 +59,7 @@ class ParquetTable final : public Table {
   }
 
   int64_t Read(Batcher& batcher) override {
-    if (is_null_) return rows_;
+    if (is_null_) return batcher.IsKeeping() ? rows_ : 0;
     const parquet::FileMetaData& metadata = *reader_->metadata();
     int group = 0;
     const auto place = [&] {
@@ -68,8 +68,12 @@ class ParquetTable final : public Table {
     try {
       for (; group < metadata.num_row_groups(); ++group) {
         const int64_t last = row_ + metadata.RowGroup(group)->num_rows();
-        if (last == row_) continue;
+        if (last == row_ || batcher.MaySkipTo(Interpolate(file_.size, last, rows_))) {
+          row_ = last;
+          continue;
+        }
         ReadGroup(group, batcher);
+        if (batcher.IsDone()) return nulls_;
         if (row_ != last) file_.RefuseDamage(place(), fmt::format("the group should end with row {}", last));
       }
     } catch (const parquet::ParquetException& error) {
@@ -115,7 +119,7 @@ class ParquetTable final : public Table {
     const auto end_list = [&] {
       if (is_list_ && row_ > before) add("", TextEnd::kDocument);
     };
-    while (strings.HasNext()) {
+    while (!batcher.IsDone() && strings.HasNext()) {
       int64_t present = 0;
       const int64_t entries =
           strings.ReadBatch(kValuesAtOnce, definitions.data(), repetitions.data(), values.data(), &present);
@@ -125,7 +129,7 @@ class ParquetTable final : public Table {
           end_list();
           ++row_;
         }
-        if (is_optional_ && definitions[entry] == 0) ++nulls_;
+        if (is_optional_ && definitions[entry] == 0 && batcher.IsKeeping()) ++nulls_;
         std::string_view text;
         if (definitions[entry] == present_level_) {
           if (value == present) throw parquet::ParquetException("a page has fewer values than it lists");

@@ -12,7 +12,7 @@ namespace mplan {
 class Table {
  public:
   virtual ~Table() = default;
-  // Streams the column, once. Returns how many of its rows were null.
+  // Streams the column, once. Returns how many of the rows that the batcher kept were null.
   virtual int64_t Read(Batcher& batcher) = 0;
 };
 
