@@ -3,5 +3,6 @@ mplan_library(mckpt_tokenizers
   PUBLIC mrun_hugging_face)
 
 mplan_program(mckpt
-  SOURCES export.cc import.cc inspect.cc main.cc origin.cc staged_folder.cc transfer.cc
+  SOURCES average.cc export.cc import.cc inspect.cc main.cc origin.cc same_model.cc staged_folder.cc transfer.cc
+          weights_checkpoint.cc
   PRIVATE mckpt_tokenizers CLI11::CLI11)

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/checkpoint/hugging_face/special_tokens.h"
 #include "schema/plan.pb.h"
@@ -27,6 +28,12 @@ struct ExportCommand {
   bool force = false;
 };
 
+struct AverageCommand {
+  std::vector<std::string> inputs;
+  std::string output;
+  bool force = false;
+};
+
 struct VerifyCommand {
   std::string path;
 };
@@ -37,6 +44,7 @@ struct ListCommand {
 
 void Run(const ImportCommand& command);
 void Run(const ExportCommand& command);
+void Run(const AverageCommand& command);
 void Run(const VerifyCommand& command);
 void Run(const ListCommand& command);
 

@@ -116,7 +116,7 @@ void Run(const ExportCommand& command) {
     config["pad_token_id"] = pad_token;
   config["dtype"] = config["torch_dtype"] = TorchName(dtype);
 
-  const StagedFolder output(command.output, command.input, command.force);
+  const StagedFolder output(command.output, {command.input}, command.force);
   WriteWeights(checkpoint, tensors, dtype, command.shard_bytes, output.path());
   if (tokenizer) WriteFiles(tokenizer->files, output.path());
   WriteDurably(output.path() / kConfigName, JsonText(config));  // Last, since nothing loads without it.

@@ -1,12 +1,11 @@
-#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/file.h"
 #include "runtime/checkpoint/hugging_face/json_file.h"
 #include "runtime/checkpoint/hugging_face/model_folder.h"
-#include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/mckpt/commands.h"
 #include "runtime/checkpoint/mckpt/origin.h"
 #include "runtime/checkpoint/mckpt/staged_folder.h"
 #include "runtime/checkpoint/mckpt/tokenizer_files.h"
-#include "runtime/checkpoint/mckpt/transfer.h"
+#include "runtime/checkpoint/mckpt/weights_checkpoint.h"
 #include "schema/hugging_face/model_toml.h"
 #include "support/units.h"
 
@@ -29,34 +28,6 @@ std::string FineTuningToml(const nlohmann::json& model, const fs::path& weights)
          hf::TomlTable("checkpoint", {{"init_from", EscapeDollars(weights)}});
 }
 
-std::vector<StoredTensor> CheckpointLayout(const Shapes& shapes) {
-  std::vector<StoredTensor> tensors;
-  for (const auto& [parameter, whole] : shapes) {
-    tensors.push_back({.name = StoredName(kWeightsRole, parameter, whole),
-                       .shape = {whole.rows, whole.cols},
-                       .parts = {{.parameter = parameter, .whole = whole}}});
-  }
-  return tensors;
-}
-
-void WriteCheckpoint(HuggingFaceModel& source, const fs::path& origin,
-                     const std::optional<TokenizerRecord>& tokenizer,
-                     const std::vector<StoredTensor>& tensors, const fs::path& folder) {
-  const fs::path unfinished = UnfinishedPath(folder, 0, "import");
-  CreateFolders(unfinished);
-  Transfer transfer(source, pb::F32, CountElements(tensors));
-  int shards = 0;
-  for (const auto& file : CutIntoFiles(tensors, kDefaultShardBytes / sizeof(float)))
-    transfer.Write(file, unfinished / ShardName(shards++), SafetensorsWriter::Checksums::kWith);
-  WriteManifest({.config = {{"model", source.model()}},
-                 .weight_type = source.weight_type(),
-                 .origin = canonical(origin),
-                 .tokenizer = tokenizer,
-                 .shapes = source.shapes()},
-                shards, unfinished);
-  Rename(unfinished, PublishedPath(folder, 0));
-}
-
 }  // namespace
 
 void Run(const ImportCommand& command) {
@@ -66,12 +37,11 @@ void Run(const ImportCommand& command) {
   // It names the special tokens, and tells transformers which class of tokenizer this is.
   companions[std::string(kConfigName)] = JsonText(ReadJsonObject(input / kConfigName));
   const std::optional<TokenizerRecord> tokenizer = source.tokenizer();
-  const std::vector<StoredTensor> tensors = CheckpointLayout(source.shapes());
 
-  const StagedFolder output(command.output, input, command.force);
+  const StagedFolder output(command.output, {input}, command.force);
   const std::string toml = FineTuningToml(source.model(), output.target());
   WriteFiles(companions, output.path() / kImportedTokenizer);
-  WriteCheckpoint(source, input, tokenizer, tensors, output.path());
+  WriteWeightsCheckpoint(source, source.weight_type(), canonical(input), output.path());
   WriteDurably(output.path() / kTomlName, toml);
   output.Publish();
 

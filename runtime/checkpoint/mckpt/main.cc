@@ -60,6 +60,19 @@ void AddExport(CLI::App& mckpt, ExportCommand& command) {
   app.callback([&command] { Run(command); });
 }
 
+void AddAverage(CLI::App& mckpt, AverageCommand& command) {
+  CLI::App& app =
+      *mckpt.add_subcommand("average", "Make a checkpoint of the mean of several checkpoints' weights");
+  app.add_option("CHECKPOINT", command.inputs,
+                 "Checkpoints of one model. A run's folder stands for its newest")
+      ->type_name("PATH")
+      ->required()
+      ->check(RefuseEmpty);
+  AddPath(app, "-o,--output", command.output, "A new or empty folder");
+  app.add_flag("--force", command.force, "Replace an earlier import, export or average");
+  app.callback([&command] { Run(command); });
+}
+
 void AddVerify(CLI::App& mckpt, VerifyCommand& command) {
   CLI::App& app = *mckpt.add_subcommand("verify", "Check every byte against its checksum");
   AddPath(app, "CHECKPOINT", command.path, "A checkpoint, or a run's folder for all of its own");
@@ -75,14 +88,17 @@ void AddList(CLI::App& mckpt, ListCommand& command) {
 int Main(int argc, char** argv) {
   // A limit on file size then fails the write, and the partial folder is removed.
   std::signal(SIGXFSZ, SIG_IGN);
-  CLI::App app("Examines checkpoints, and converts them from and to Hugging Face folders.", "mckpt");
+  CLI::App app("Examines and averages checkpoints, and converts them from and to Hugging Face folders.",
+               "mckpt");
   app.require_subcommand(0, 1);
   ImportCommand importing;
   ExportCommand exporting;
+  AverageCommand average;
   VerifyCommand verify;
   ListCommand list;
   AddImport(app, importing);
   AddExport(app, exporting);
+  AddAverage(app, average);
   AddVerify(app, verify);
   AddList(app, list);
   return ParseCommandLine(app, argc, argv).value_or(0);

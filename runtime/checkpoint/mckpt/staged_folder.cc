@@ -48,28 +48,32 @@ bool IsWithin(const fs::path& path, const fs::path& folder) {
 bool IsModelFolder(const fs::path& folder) {
   const fs::path tokenizer = folder / kImportedTokenizer;
   const bool imported = exists(tokenizer / kConfigName);
+  const bool has_checkpoint = imported || exists(folder / kAverageName);
   for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const bool expected = imported && (entry.path() == tokenizer || entry.path() == PublishedPath(folder, 0));
+    const bool expected = (imported && entry.path() == tokenizer) ||
+                          (has_checkpoint && entry.path() == PublishedPath(folder, 0));
     if (entry.is_directory() && !expected) return false;
   }
-  return imported || exists(folder / kConfigName);
+  return has_checkpoint || exists(folder / kConfigName);
 }
 
-void CheckReplaceable(const fs::path& target, const fs::path& given, const fs::path& input, bool force) {
-  if (IsWithin(input, target) || (is_directory(target) && !IsModelFolder(target))) {
-    throw Error(
-        "{} exists already, and holds {}; name a new folder", given.string(),
-        IsWithin(input, target) ? "the input" : "something other than one imported or exported model");
+void CheckReplaceable(const fs::path& target, const fs::path& given, const std::vector<fs::path>& inputs,
+                      bool force) {
+  const bool holds_input =
+      std::ranges::any_of(inputs, [&](const fs::path& input) { return IsWithin(input, target); });
+  if (holds_input || (is_directory(target) && !IsModelFolder(target))) {
+    throw Error("{} exists already, and holds {}; name a new folder", given.string(),
+                holds_input ? "the input" : "something other than one imported, exported or averaged model");
   }
   if (!force)
     throw Error("{} exists already; name a new folder, or replace it with `--force`", given.string());
 }
 
-fs::path FreeTarget(const fs::path& given, const fs::path& input, bool force) {
+fs::path FreeTarget(const fs::path& given, const std::vector<fs::path>& inputs, bool force) {
   fs::path target = weakly_canonical(absolute(given));
   if (!target.has_filename()) target = target.parent_path();
   if (!exists(target)) return target;
-  if (HoldsAnything(target)) CheckReplaceable(target, given, input, force);
+  if (HoldsAnything(target)) CheckReplaceable(target, given, inputs, force);
   if (IsWithin(".", target) || IsMountPoint(target)) {
     throw Error(
         "{} is the working folder or a mount point, and cannot be replaced; name a new folder inside it",
@@ -80,8 +84,8 @@ fs::path FreeTarget(const fs::path& given, const fs::path& input, bool force) {
 
 }  // namespace
 
-StagedFolder::StagedFolder(const fs::path& target, const fs::path& input, bool force)
-    : target_(FreeTarget(target, input, force)), replaces_(force && HoldsAnything(target_)) {
+StagedFolder::StagedFolder(const fs::path& target, const std::vector<fs::path>& inputs, bool force)
+    : target_(FreeTarget(target, inputs, force)), replaces_(force && HoldsAnything(target_)) {
   CatchSignals();
   CreateFolders(target_.parent_path());
   // Another node's process, or a killed one, may have had the same id.

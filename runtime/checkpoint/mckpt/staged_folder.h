@@ -1,16 +1,22 @@
 #pragma once
 
 #include <filesystem>
+#include <string_view>
+#include <vector>
 
 namespace mplan {
+
+// Beside an averaged checkpoint: those that it is the mean of.
+inline constexpr std::string_view kAverageName = "average.json";
 
 // A folder that is written beside its target under another name, and removed unless it is published.
 // From its making on, SIGINT, SIGTERM and SIGHUP only make ThrowIfInterrupted throw.
 class StagedFolder {
  public:
-  // Refuses a target that holds anything. With `force`, it may be a file or an earlier import or export,
-  // unless `input` is in it.
-  StagedFolder(const std::filesystem::path& target, const std::filesystem::path& input, bool force);
+  // Refuses a target that holds anything. With `force`, it may be a file or an earlier import, export or
+  // average, unless an input is in it.
+  StagedFolder(const std::filesystem::path& target, const std::vector<std::filesystem::path>& inputs,
+               bool force);
   ~StagedFolder();
   StagedFolder(const StagedFolder&) = delete;
   StagedFolder& operator=(const StagedFolder&) = delete;
