@@ -71,8 +71,11 @@ void AddTokenize(CLI::App& mdata, TokenizeCommand& command) {
       app, "--documents", command.documents.unit,
       {{"paragraph", DocumentUnit::kParagraph}, {"line", DocumentUnit::kLine}, {"file", DocumentUnit::kFile}},
       "What one document of plain text is (default: paragraph, which blank lines end)");
-  app.add_option("--json-key,--column", command.documents.json_key,
-                 "The key that holds the text in JSONL, or its column in Parquet or Arrow (default: text)");
+  CLI::Option* key = app.add_option("--json-key", command.documents.json_key,
+                                    "The key that holds the text in JSONL (default: text)");
+  app.add_option("--column", command.documents.json_key,
+                 "Another name for --json-key, which also chooses a table's column")
+      ->excludes(key);
   AddPartFlags(app, command.part);
   app.callback([&command] { Run(command); });
 }
