@@ -6,6 +6,9 @@ import subprocess
 import textwrap
 from dataclasses import dataclass
 
+import pyarrow as pa
+from pyarrow import parquet
+
 from support.product import BIN, ROOT, TINY_LLAMA, run, write_config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,7 +47,7 @@ STAND_INS = {
     "tail": 'cat "${@:2}"',
     "hf": """
         mkdir -p "${!#}"
-        if [[ $* == *dataset* ]]; then files=("$SAMPLES/en"); else files=("$SAMPLES"/models/gpt2/*); fi
+        if [[ $* == *dataset* ]]; then files=("$SAMPLES/sample"); else files=("$SAMPLES"/models/gpt2/*); fi
         cp -r "${files[@]}" "${!#}"
     """,
     # tests/oracle loads exported models.
@@ -78,13 +81,13 @@ def make_tools(folder):
 
 
 def make_samples(folder):
-    for name in ("books", "en", "configs"):
+    for name in ("books", "sample/10BT", "configs"):
         (folder / name).mkdir(parents=True)
     (folder / "books/one.txt").write_text("Some text to learn from.\n\n" * 50)
     (folder / "text.jsonl").write_text('{"text": "Some text to learn from."}\n' * 50)
     subprocess.run(["zstd", "-q", "text.jsonl", "-o", "web.jsonl.zst"], cwd=folder, check=True)
-    shutil.copy(folder / "text.jsonl", folder / "en/part.json")
-    subprocess.run(["gzip", "en/part.json"], cwd=folder, check=True)
+    pages = pa.table({"text": ["Some text to learn from."] * 50})
+    parquet.write_table(pages, folder / "sample/10BT/000_00000.parquet")
     for name in ("pretrain.sbatch", "run.sh"):
         (folder / name).write_text(MEGATRON_SCRIPT)
 
