@@ -348,6 +348,7 @@ BAD_TOKENIZERS = {
     "Git LFS pointer": {"tokenizer.model": "version https://git-lfs.github.com/spec/v1\n"},
     "tokenizer.model: it is neither JSON nor": {"tokenizer.model": "IQ== 0\nIg== 1\n"},
     "spiece.model: it is neither JSON nor": {"spiece.model": ""},
+    "own is a tiktoken vocabulary": {"tiktoken.model": "IQ== 0\nIg== 1\n"},
     "cannot read own/merges.txt": {"vocab.json": VOCAB},
     "merges.txt holds no merges": {"vocab.json": VOCAB, "merges.txt": "#version: 0.2\n"},
     "merges.txt:2: a merge must be": {"vocab.json": VOCAB, "merges.txt": "a b\na\n"},

@@ -39,6 +39,15 @@ BY_CASE = (
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 WITH_GAPS = r"[!-/\[\\\]^_`{|}~][A-Za-z]+|[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|[^\S\n]+$|^\d\P{L}|[\t-]{2}"
+QWEN3_5 = QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+GPT_OSS = BY_CASE.replace(f"{LOWER}*", f"{LOWER}*{CONTRACTIONS}?")
+KIMI = r"[\p{Han}]+|" + GPT_OSS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
+DEEPSEEK_V3 = [
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    "|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
 
 FRAGMENTS = [
     *" \t\n\r\v\f\x1c\x85\xa0\u1680\u180e\u2003\u200b\u2028\u2029\u202f\u3000\ufeff",
@@ -185,6 +194,13 @@ def test_gpt2():
 
 def test_smollm2():
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json", "tokenizer_config.json")
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert_same_ids(folder, reference, multilingual() + awkward(), reference.token_to_id("<|im_end|>"))
+
+
+def test_smollm3():
+    """Its vocabulary and rules are Llama 3's."""
+    folder = download("HuggingFaceTB/SmolLM3-3B", "tokenizer.json", "tokenizer_config.json")
     reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert_same_ids(folder, reference, multilingual() + awkward(), reference.token_to_id("<|im_end|>"))
 
@@ -356,6 +372,11 @@ SPACES = [AddedToken(" " * count, normalized=True) for count in range(24, 1, -1)
 STYLES = {
     "llama3": {"cuts": then_bytes(split(LLAMA3)), "model": {"ignore_merges": True}},
     "qwen2": {"cuts": then_bytes(split(QWEN2)), "normalizer": normalizers.NFC()},
+    "qwen3.5": {"cuts": then_bytes(split(QWEN3_5)), "normalizer": normalizers.NFC()},
+    "gpt-oss": {"cuts": then_bytes(split(GPT_OSS)), "model": {"ignore_merges": True}},
+    "kimi": {"cuts": then_bytes(split(KIMI)), "model": {"ignore_merges": True}},
+    "deepseek-v3": {"cuts": then_bytes(*map(split, DEEPSEEK_V3)), "normalizer": normalizers.Sequence([])},
+    "olmo2": {"cuts": then_bytes(split(LLAMA3, "removed", invert=True))},
     "neox": {"cuts": ByteLevel(add_prefix_space=False), "normalizer": normalizers.NFC(), "added": SPACES},
     "by-case": {"cuts": then_bytes(split(BY_CASE, "removed", invert=True))},
     "with-gaps": {"cuts": then_bytes(split(r"[一-龥\u3040-\x{30ff}]+"), split(WITH_GAPS))},
@@ -409,10 +430,12 @@ def every_character(context="{0}"):
     return ["".join(characters[start : start + 40]) for start in range(0, len(characters), 40)]
 
 
-CATEGORIES = ["L", "Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "Nl", "No", "P", "S", "Z"]
+CATEGORIES = ["L", "Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "Nl", "No", "P", "S", "Z", "Han"]
 
 
-@pytest.mark.parametrize("members", [r"\s", r"\S", r"\d", *(rf"\p{{{name}}}" for name in CATEGORIES)])
+@pytest.mark.parametrize(
+    "members", [r"\s", r"\S", r"\d", r"\p{Lo}\p{M}&&[^\p{Han}]", *(rf"\p{{{name}}}" for name in CATEGORIES)]
+)
 def test_classes_agree_on_every_character(members):
     assert_same_as_saved(untrained(then_bytes(split(f"[{members}]+", "removed", True))), every_character())
 
@@ -435,10 +458,11 @@ def test_a_word_that_no_merge_reaches(ignore_merges):
     assert len(read_ids()[0]) == (2 if ignore_merges else 3)
 
 
-def test_very_long_words():
+@pytest.mark.parametrize("style", ["qwen2", "kimi"])
+def test_very_long_words(style):
     letters = "".join(random.Random(2).choices("etaoin", k=300_000))
     texts = [letters, "a" * 300_000, " " * 300_000 + "x", "e" + "\u0301\u0323" * 100_000]
-    assert_same_as_saved(train(**STYLES["qwen2"]), texts)
+    assert_same_as_saved(train(**STYLES[style]), texts)
 
 
 def test_a_long_plain_text_document_is_encoded_whole():
@@ -526,7 +550,7 @@ REFUSED = {
     "empty string": with_split("a*"),
     "not valid": with_split("(a"),
     r"`\w`": with_split(r"\w+"),
-    r"`\p{Han}`": with_split(r"\p{Han}"),
+    r"`\p{Thai}`": with_split(r"\p{Thai}"),
     "`{1,3}+`": with_split(r"\d{1,3}+"),
     "`&&`": with_split("[a-z&&b]"),
     "`[`": with_split("[[:alpha:]]"),

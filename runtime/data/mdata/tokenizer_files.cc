@@ -32,12 +32,25 @@ std::unique_ptr<Tokenizer> MakeTokenizer(const DescribedTokenizer& described) {
   return ReadTokenizerJson(described.description);
 }
 
+// Its rules for cutting text are in the Python code beside it.
+void RefuseTiktoken(const std::filesystem::path& path) {
+  constexpr std::string_view kFile = "tiktoken.model";
+  std::error_code ignored;
+  if (path.filename() != kFile && (!exists(path / kFile, ignored) || HoldsTokenizer(path))) return;
+  throw Error(
+      "{} is a tiktoken vocabulary, which lacks the rules for cutting text; convert it to a tokenizer.json, "
+      "as "
+      "docs/data.md shows",
+      path.string());
+}
+
 }  // namespace
 
 OpenedTokenizer OpenTokenizer(const std::string& name, const SpecialTokenFlags& flags) {
   // Its documents may come in parts, and each would get one.
   if (name == kByteTokenizer && flags.start_token == true)
     throw Error("the tokenizer `bytes` has no start token; leave out `--bos`");
+  if (name != kByteTokenizer) RefuseTiktoken(name);
   DescribedTokenizer described = DescribeTokenizer(name, ReadText);
   OpenedTokenizer opened{.tokenizer = InFile(described.file, [&] { return MakeTokenizer(described); }),
                          .vocab = described.vocab()};

@@ -68,8 +68,10 @@ class Translator {
       const std::string_view property = TakeThrough('}');
       const std::string_view category = property.substr(3, property.size() - 4);
       const bool negated = property[1] == 'P';
-      if (std::ranges::count(kCategories, category) == 0 || (negated && in_class)) Refuse(property);
-      return set((negated ? "^" : "") + CategoryMembers(category));
+      const bool is_han = category == "Han";
+      if ((!is_han && std::ranges::count(kCategories, category) == 0) || (negated && in_class))
+        Refuse(property);
+      return set((negated ? "^" : "") + (is_han ? std::string(kHan) : CategoryMembers(category)));
     }
     if (rest_.starts_with(R"(\x{)")) return std::string(TakeThrough('}'));
     const std::string_view escape = Take(2);
@@ -91,7 +93,7 @@ class Translator {
     if (rest_.starts_with(']')) Refuse("[]");
     while (!rest_.starts_with(']')) {
       if (rest_.empty() || rest_.starts_with('[')) Refuse("[");
-      if (rest_.starts_with("&&")) Refuse("&&");
+      if (rest_.starts_with("&&")) return Intersection(result);
       const std::string member = rest_.starts_with('\\') ? Escape(/*in_class=*/true) : std::string(Take(1));
       // Once a set is spelt out, a hyphen beside it would make a range.
       const bool is_set = member.size() > std::string_view(R"(\x{10FFFF})").size();
@@ -103,6 +105,18 @@ class Translator {
       }
     }
     return result += Take(1);
+  }
+
+  // Only [members&&[class]], as Kimi has it. PCRE2 has no such operator, so a look-ahead stands in.
+  std::string Intersection(const std::string& opened) {
+    if (!rest_.starts_with("&&[") || opened == "[" || opened.starts_with("[^") || in_intersection_)
+      Refuse("&&");
+    Take(2);
+    in_intersection_ = true;
+    const std::string other = Class();
+    in_intersection_ = false;
+    if (Take(1) != "]") Refuse("&&");
+    return fmt::format("(?:(?={}){}])", other, opened);
   }
 
   std::string_view GroupStart() {
@@ -139,6 +153,7 @@ class Translator {
 
   std::string_view pattern_;
   std::string_view rest_;
+  bool in_intersection_ = false;
 };
 
 }  // namespace
