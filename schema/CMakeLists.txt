@@ -23,8 +23,8 @@ target_link_libraries(mplan_proto PUBLIC protobuf::libprotobuf)
 
 mplan_library(mplan_schema
   SOURCES attention_kernels.cc bounds.cc fused_gemm.cc hooks.cc host_memory.cc kernel_support.cc measurement.cc
-          nccl_memory.cc operands.cc output_file.cc plan_file.cc rank.cc schedule.cc secrets.cc seen_keys.cc segments.cc
-          tensor.cc token_share.cc total_bounds.cc traffic.cc
+          nccl_memory.cc operands.cc output_file.cc phases.cc plan_file.cc rank.cc schedule.cc secrets.cc seen_keys.cc
+          segments.cc tensor.cc token_share.cc total_bounds.cc traffic.cc
           ops/attention.cc ops/capture.cc ops/context.cc ops/definition.cc ops/delta.cc ops/elementwise.cc
           ops/experts.cc ops/fp8.cc ops/linear.cc ops/loss.cc ops/movement.cc ops/muon.cc ops/norm.cc ops/rope.cc ops/routing.cc
           ops/sums.cc ops/tokens.cc ops/update.cc

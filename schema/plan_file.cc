@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "schema/bounds.h"
+#include "schema/phases.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/hash.h"
@@ -78,8 +79,11 @@ StoredPlan PlanIn(const pb::PlanFile& file, std::string_view source) {
   stored.hash = file.hash();
   if (!stored.plan.ParseFromString(file.plan())) RefuseAltered(source);
   try {
-    if (NestsTooDeeply(stored.plan.config_json())) throw Error("{}", kNestsTooDeeply);
-    CheckBounds(stored.plan);
+    for (const pb::Plan* phase : PhasesOf(stored.plan)) {
+      if (NestsTooDeeply(phase->config_json())) throw Error("{}", kNestsTooDeeply);
+      CheckBounds(*phase);
+    }
+    CheckPhases(stored.plan);
   } catch (const Error& error) {
     throw Error("{} cannot be used: {}", source, error.what());
   }
