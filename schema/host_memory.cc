@@ -7,6 +7,7 @@
 #include <numeric>
 #include <vector>
 
+#include "schema/phases.h"
 #include "schema/rank.h"
 #include "schema/schedule.h"
 #include "schema/segments.h"
@@ -53,7 +54,7 @@ double CaptureBytes(const pb::Plan& plan, const pb::Program& program) {
       all += bytes;
     }
   }
-  if (all == 0) return 0;
+  if (all == 0 || !plan.has_capture()) return 0;
   const int micro_batches =
       std::max(*TrainingMicroBatchCounts(plan).rbegin(), MicroBatches(plan, plan.training().eval_samples()));
   return std::max(largest, std::min(kCapturedBatches * micro_batches * all,
@@ -121,7 +122,7 @@ int64_t HeldHostBytes(const pb::Plan& plan, int first, int count, bool on_gpus) 
   for (int index = first; index < std::min(first + count, WorldSize(plan)); ++index) {
     const Rank rank(plan, index);
     bytes += ArenaBytesOnHost(rank.program(), on_gpus);
-    if (!plan.checkpointing().dir().empty()) bytes += ShareOfCheckpoint(rank);
+    if (WritesCheckpoints(plan)) bytes += ShareOfCheckpoint(rank);
   }
   return AsBytes(bytes);
 }
@@ -143,7 +144,7 @@ HostEstimate EstimateHostMemory(const pb::Plan& plan, int ranks, bool on_gpus, c
     arena = std::max(arena, ArenaBytesOnHost(program, on_gpus));
     capture = std::max(capture, CaptureBytes(plan, program));
   }
-  const double snapshot = plan.checkpointing().dir().empty() ? 0 : static_cast<double>(SnapshotBytes(plan));
+  const double snapshot = WritesCheckpoints(plan) ? static_cast<double>(SnapshotBytes(plan)) : 0;
   return {.arenas = AsBytes(ranks * arena),
           .checkpoint = AsBytes(ranks * snapshot),
           .capture = AsBytes(ranks * capture),

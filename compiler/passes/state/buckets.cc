@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "schema/operands.h"
+#include "schema/phases.h"
 #include "schema/rank.h"
 #include "support/units.h"
 
@@ -146,7 +147,7 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
     if (contents.kind.summed_over_tensor_ranks) bucket.add_summed_over(pb::TENSOR);
     if (contents.kind.on_two_stages) bucket.add_summed_over(pb::EMBEDDING);
   }
-  if (!module.spec.checkpoint.dir.empty()) {
+  if (WritesCheckpoints(module.plan)) {
     for (const pb::Axis axis : CopyAxes(module, contents.kind)) bucket.add_copied_over(axis);
   }
 
