@@ -235,12 +235,12 @@ void Recorder::ReactToLoss() const {
 }
 
 // The numbers follow from the split's position, so they go on after a resume.
-void Recorder::BeginEvaluation(RunPhase phase, int64_t step, int64_t position) {
+void Recorder::BeginEvaluation(RunPhase phase, int64_t step, int64_t position, int64_t batches) {
   const pb::Training& training = rank_.plan().training();
   const int64_t earlier_batches = position / training.eval_samples();
   Enter({.kind = phase,
          .step = step,
-         .eval_index = static_cast<int32_t>(earlier_batches / training.eval_steps()),
+         .eval_index = static_cast<int32_t>(earlier_batches / batches),
          .first_batch = earlier_batches + 1});
 }
 

@@ -35,7 +35,7 @@ class Recorder final : public CaptureSink {
   void EndStep(const StepRecord& record);
 
   // `position` is that of its first sample in the split. One that is given up is never ended.
-  void BeginEvaluation(RunPhase phase, int64_t step, int64_t position);
+  void BeginEvaluation(RunPhase phase, int64_t step, int64_t position, int64_t batches);
   void BeginEvaluationBatch(const HostBatch& batch, const Samples& samples);
   void EndEvaluationBatch();
   void EndEvaluation();

@@ -191,7 +191,8 @@ void Stepper::Evaluate(BatchFeed& feed, const std::string& split, const std::fun
   double ignored = 0;
   Recorder* const recorder = run_.recorder;
   if (recorder != nullptr)
-    recorder->BeginEvaluation(split == "test" ? RunPhase::kTest : RunPhase::kValid, step_, feed.position());
+    recorder->BeginEvaluation(split == "test" ? RunPhase::kTest : RunPhase::kValid, step_, feed.position(),
+                              training_.eval_steps());
   feed.Prefetch(training_.eval_samples());
   for (uint32_t done = 1; done <= training_.eval_steps(); ++done) {
     if (!may_go_on()) return;
