@@ -18,7 +18,8 @@ constexpr size_t kMostDifferences = 8;
 constexpr std::array kWaysForward = {
     "Undo that change, or give the new model its own `checkpoint.dir`",
     "Give the branch its parent's [model]",
-    "Make [model] match it; `mckpt import` writes that table for a Hugging Face folder"};
+    "Make [model] match it; `mckpt import` writes that table for a Hugging Face folder",
+    "A phase goes on with the model of the one before"};
 
 // Null where that side lacks the key.
 struct Change {

@@ -23,9 +23,9 @@ std::vector<std::string> DescribeChanges(const nlohmann::json& stored, const pb:
 // Whether a parameter belongs to a module of multi-token prediction, on which the logits do not depend.
 inline bool IsOfPrediction(const std::string& parameter) { return parameter.starts_with("mtp."); }
 
-enum class Start : uint8_t { kResume, kBranch, kFineTune };
+enum class Start : uint8_t { kResume, kBranch, kFineTune, kNextPhase };
 
-// Throws, with the differences, unless the weights at `path` are the plan's model's. A branch or a fine-tune
+// Throws, with the differences, unless the weights at `path` are the plan's model's. Any start but a resume
 // may also change the keys that are ADAPTABLE, which are returned as lines. A fine-tune may add or drop
 // modules of multi-token prediction.
 std::vector<std::string> RequireSameModel(const pb::Plan& plan, const WeightSource& source,

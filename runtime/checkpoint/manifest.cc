@@ -73,6 +73,7 @@ std::string Encode(const Manifest& manifest) {
            {"write_seconds", manifest.write_seconds}}) {
     rest += fmt::format("\"{}\": {},\n", key, dump(value));
   }
+  if (manifest.phase.index > 0) rest += fmt::format("\"phase\": {},\n", dump(ToJson(manifest.phase)));
   if (manifest.tokenizer) rest += fmt::format("\"tokenizer\": {},\n", dump(*manifest.tokenizer));
   rest += fmt::format("\"shards\": [\n{}],\n\"parameters\": [\n{}]}}\n", fmt::join(shards, ",\n"),
                       fmt::join(parameters, ",\n"));
@@ -88,6 +89,7 @@ Manifest Decode(const json& object) {
                     .origin = object.at("origin"),
                     .write_seconds = object.at("write_seconds")};
   std::ignore = manifest.config.at("model");
+  if (object.contains("phase")) manifest.phase = ToPhaseRecord(object.at("phase"), manifest.position);
   if (const auto order = object.find("first_order"); order != object.end())
     manifest.first_order = {.planned_samples = ToCount(order->at("planned_samples")),
                             .last_sample = order->at("last_sample")};

@@ -33,7 +33,7 @@ std::string ShardName(int index);
 // What pruning goes by.
 struct Retention {
   bool timed = false;      // Only `checkpoint.minutes` called for it.
-  bool permanent = false;  // It is the run's last, or one of `checkpoint.keep_every`.
+  bool permanent = false;  // It is a phase's last, or one of `checkpoint.keep_every`.
   double loss = 0;         // Of its step. 0: unknown.
   double lowest_loss = 0;  // Of all saves in its leg so far.
 };
@@ -55,6 +55,7 @@ struct Manifest {
   };
 
   Position position;
+  PhaseRecord phase;
   std::optional<FirstOrder> first_order;
   Retention retention;
   nlohmann::json config;            // Resolved. An imported model has only its [model] table.

@@ -116,4 +116,29 @@ Position ToPosition(const json& object) {
   return position;
 }
 
+json ToJson(const PhaseRecord& phase) {
+  const auto counts = [](const Stretch& all) { return json::array({all.steps, all.samples, all.tokens}); };
+  return {{"index", phase.index},
+          {"name", phase.name},
+          {"consumed", counts(phase.consumed)},
+          {"trained", counts(phase.trained)},
+          {"earlier_ends", phase.earlier_ends}};
+}
+
+PhaseRecord ToPhaseRecord(const json& object, const Position& position) {
+  const auto counts = [](const json& list, const Stretch& most) {
+    return Stretch{ToCount(list.at(0), most.steps), ToCount(list.at(1), most.samples),
+                   ToCount(list.at(2), most.tokens)};
+  };
+  std::vector<int64_t> ends;
+  for (const json& step : object.at("earlier_ends")) ends.push_back(ToCount(step, position.step));
+  return {.index = ToSmallCount(object.at("index")),
+          .name = object.at("name"),
+          .consumed = counts(object.at("consumed"),
+                             {position.step, position.consumed_samples, position.consumed_tokens}),
+          .trained = counts(object.at("trained"),
+                            {position.updates, position.trained_samples, position.trained_tokens}),
+          .earlier_ends = std::move(ends)};
+}
+
 }  // namespace mplan

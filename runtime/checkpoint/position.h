@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "runtime/data/history.h"
@@ -41,6 +42,15 @@ struct Position {
   std::vector<float> amax_history;
 };
 
+// The phase that a position lies in, and the run's counts when that began. In the first, all are zero.
+struct PhaseRecord {
+  int index = 0;
+  std::string name;
+  Stretch consumed;
+  Stretch trained;                    // Its steps are the updates.
+  std::vector<int64_t> earlier_ends;  // The last step of each phase before it.
+};
+
 // Its message is the middle of a Damage's.
 struct Malformed : Error {
   using Error::Error;
@@ -52,5 +62,8 @@ int64_t ToCount(const nlohmann::json& value, int64_t most = int64_t{1} << 60);
 nlohmann::json ToJson(const Position& position);
 // Throws Malformed, or the library's own exceptions.
 Position ToPosition(const nlohmann::json& object);
+
+nlohmann::json ToJson(const PhaseRecord& phase);
+PhaseRecord ToPhaseRecord(const nlohmann::json& object, const Position& position);
 
 }  // namespace mplan

@@ -40,6 +40,10 @@ void Keeper::Refresh() {
 
 void Keeper::Add(const Manifest& manifest) {
   entries_[manifest.position.step] = {manifest.retention, manifest.position.history.size()};
+  // A phase that was cut short did not know its last checkpoint when it saved it.
+  for (const int64_t step : manifest.phase.earlier_ends) {
+    if (entries_.contains(step)) entries_.at(step).retention.permanent = true;
+  }
 }
 
 std::optional<int64_t> Keeper::BestStep(std::optional<size_t> leg) const {

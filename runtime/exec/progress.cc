@@ -35,6 +35,13 @@ void Progress::Attach(Device& device) {
   ops_ = words + 1;
 }
 
+void Progress::Detach() {
+  const std::scoped_lock lock(mutex_);
+  device_ = nullptr;
+  block_ = ops_ = nullptr;
+  places_.resize(1);
+}
+
 int Progress::Add(Place place) {
   const std::scoped_lock lock(mutex_);
   places_.push_back(std::move(place));

@@ -31,6 +31,8 @@ class Progress {
 
   // Comes before any mark is left.
   void Attach(Device& device);
+  // Before the device is closed. Its marks end with it.
+  void Detach();
   // Returns a mark. A block's activity is its name, in backquotes.
   int Add(Place place);
   // Enqueues a block's mark on the main stream.

@@ -85,8 +85,11 @@ class EventFile final : public Reporter {
 
   void Report(const EvaluationRecord& record) override {
     ProtoFields summary;
-    AddScalar(summary, record.split + "/loss", record.loss);
-    AddScalar(summary, record.split + "/perplexity", std::exp(record.loss));
+    if (record.is_whole) {
+      AddScalar(summary, record.split + "/loss", record.loss);
+      AddScalar(summary, record.split + "/perplexity", std::exp(record.loss));
+    }
+    if (!record.source.empty()) AddScalar(summary, record.split + "_by_source/" + record.source, record.loss);
     WriteEvent(record.step, kEventSummary, Serialize(summary));
   }
 

@@ -53,6 +53,7 @@ class MetricsFile final : public Reporter {
     nlohmann::ordered_json object;
     object["step"] = record.step;
     object["split"] = record.split;
+    if (!record.source.empty()) object["source"] = record.source;
     object["eval_loss"] = record.loss;
     object["perplexity"] = std::exp(record.loss);
     Append(object);

@@ -46,6 +46,8 @@ struct EvaluationRecord {
   int64_t step = 0;
   std::string split;  // "validation" or "test"
   double loss = 0;
+  std::string source;    // The one dataset that it is of, as the config writes its path, or empty.
+  bool is_whole = true;  // It covers all that the evaluation read.
 };
 
 struct CheckpointRecord {

@@ -27,8 +27,8 @@ std::string FormatMfu(double mfu) { return fmt::format("MFU {:.1f}%", 100 * mfu)
 std::string FormatDropped(double fraction) { return fmt::format("dropped {:.3g}%", 100 * fraction); }
 
 std::string FormatEvaluation(const EvaluationRecord& record) {
-  return fmt::format("{} after step {} | loss {:.4f} | perplexity {:.6g}", record.split, record.step,
-                     record.loss, std::exp(record.loss));
+  return fmt::format("{} after step {} | loss {:.4f} | perplexity {:.6g}{}", record.split, record.step,
+                     record.loss, std::exp(record.loss), record.is_whole ? "" : " | " + record.source);
 }
 
 }  // namespace mplan
