@@ -1,6 +1,6 @@
 mplan_program(mrun
-  SOURCES capture_run.cc main.cc newer_libstdcxx.cc outputs.cc profile.cc rank_run.cc rehearse.cc run.cc summary.cc
-          trial.cc
+  SOURCES capture_run.cc evaluation_plan.cc main.cc newer_libstdcxx.cc outputs.cc profile.cc rank_run.cc rehearse.cc
+          run.cc summary.cc trial.cc
   PRIVATE mrun_calibrate mrun_capture mrun_cluster mrun_launch mrun_train CLI11::CLI11 ${CMAKE_DL_LIBS})
 
 target_sources(mrun PRIVATE selftest.cc)

@@ -55,6 +55,20 @@ void AddSelftestFlags(CLI::App& app, SelftestOptions& selftest) {
   selftest.versions = [&app] { return app.version(); };
 }
 
+void AddEvaluationFlags(CLI::App& app, RunOptions& options) {
+  app.add_option_function<std::vector<std::string>>(
+         "--evaluate",
+         [&options](const std::vector<std::string>& given) {
+           options.evaluate = given.empty() ? "" : given.back();
+         },
+         "Score a checkpoint or a Hugging Face folder, and train nothing; default: the run's newest")
+      ->type_name("CHECKPOINT")
+      ->expected(0, 1)
+      ->excludes("--rehearse", "--profile", "--stop-after", "--dump-tensors", "--calibrate", "--selftest");
+  app.add_option("--phase", options.phase, "With --rehearse, --profile or --evaluate, take this phase's plan")
+      ->type_name("NAME");
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Trains a model from a plan that mplan compiled.", "mrun");
   // A job script passes its arguments on after its own.
@@ -109,6 +123,7 @@ int Main(int argc, char** argv) {
                "Write --metrics, --trace, --calibrate and --dump-tensors whatever their files hold");
   SelftestOptions selftest;
   AddSelftestFlags(app, selftest);
+  AddEvaluationFlags(app, options);
   AddCaptureFlags(app, options.capture);
   app.callback([&options] {
     if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
@@ -116,6 +131,8 @@ int Main(int argc, char** argv) {
       throw CLI::ValidationError("--calibrate", "expected a file name");
     if (options.plan.empty() && options.local)
       throw CLI::RequiresError("--local", "a plan, for its number of ranks");
+    if (!options.phase.empty() && !options.rehearse && !options.profile && !options.evaluate)
+      throw CLI::RequiresError("--phase", "--rehearse, --profile or --evaluate");
     if (options.device.share_gpu && options.device.kind == "cpu")
       throw CLI::ExcludesError("--share-gpu", "--device cpu");
     if (options.device.stream_seed && options.device.kind != "cpu")

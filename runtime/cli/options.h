@@ -19,6 +19,8 @@ struct RunOptions {
   std::optional<std::filesystem::path> metrics;
   TrainOptions train;
   GivenCaptureFlags capture;
+  std::optional<std::string> evaluate;  // The weights to score, instead of training. Empty: the run's newest.
+  std::string phase;                    // The one to rehearse, profile or evaluate with.
   bool force = false;
   bool local = false;
   std::optional<int> node_rank;

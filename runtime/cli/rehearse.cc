@@ -11,6 +11,7 @@
 #include "runtime/cli/trial.h"
 #include "runtime/comm/variables.h"
 #include "runtime/telemetry/reporters.h"
+#include "schema/phases.h"
 #include "schema/plan_file.h"
 #include "support/error.h"
 #include "support/units.h"
@@ -100,12 +101,9 @@ void Conclude(const Rank& rank, const Stopwatch& watch, bool links) {
   }
 }
 
-}  // namespace
-
-void Rehearse(const RunOptions& options) {
-  RestoreGpuQueues(/*speaks=*/true);
-  const pb::Plan plan = WithoutPeers(OnSyntheticTokens(
-      ForTrial(LoadPlan(options.plan).plan, options.train.stop_after.value_or(kTrialSteps))));
+void RehearsePhase(const RunOptions& options, pb::Plan phase) {
+  const pb::Plan plan = WithoutPeers(
+      OnSyntheticTokens(ForTrial(std::move(phase), options.train.stop_after.value_or(kTrialSteps))));
   if (*options.rehearse >= WorldSize(plan)) {
     throw Error("{} has no rank {}: its ranks are 0 to {}", options.plan.string(), *options.rehearse,
                 WorldSize(plan) - 1);
@@ -129,6 +127,7 @@ void Rehearse(const RunOptions& options) {
   PrintFallbacks(executor);
   Agreement alone;
   Progress progress;
+  JobState job;
   Train({.rank = rank,
          .device = *chosen.device,
          .collectives = peers.get(),
@@ -138,7 +137,7 @@ void Rehearse(const RunOptions& options) {
          .progress = progress,
          .reporter = &watch,
          .recorder = capture.recorder()},
-        {.dump_folder = options.train.dump_folder, .stops_on_divergence = false});
+        {.dump_folder = options.train.dump_folder, .stops_on_divergence = false}, job);
   if (profiler) {
     const Profiler::Step step = profiler->LatestStep();
     PrintProfile(rank, *chosen.device, step);
@@ -146,6 +145,22 @@ void Rehearse(const RunOptions& options) {
     fmt::print("\n");
   }
   Conclude(rank, watch, options.links);
+}
+
+}  // namespace
+
+void Rehearse(const RunOptions& options) {
+  RestoreGpuQueues(/*speaks=*/true);
+  const pb::Plan run = LoadPlan(options.plan).plan;
+  // Each phase would replace the files of the one before.
+  if (!run.has_phase() || !options.phase.empty() || options.profile || options.train.dump_folder)
+    return RehearsePhase(options,
+                         OnePhase(run, options.phase, options.profile ? "--profile" : "--dump-tensors"));
+  for (const pb::Plan* plan : PhasesOf(run)) {
+    const uint32_t index = plan->phase().index();
+    fmt::print("{}{}\n", index > 0 ? "\n" : "", DescribePhase(plan->phase()));
+    RehearsePhase(options, OnePhase(run, std::to_string(index + 1), "--rehearse"));
+  }
 }
 
 }  // namespace mplan

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "runtime/calibrate/calibrate.h"
+#include "runtime/cli/evaluation_plan.h"
 #include "runtime/cli/rank_run.h"
 #include "runtime/cli/trial.h"
 #include "runtime/comm/nccl.h"
@@ -15,6 +16,7 @@
 #include "runtime/launch/secret.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/telemetry/standard_streams.h"
+#include "schema/phases.h"
 #include "support/error.h"
 #include "support/hash.h"
 
@@ -29,9 +31,15 @@ constexpr auto kTimeToStoreRows = std::chrono::seconds(2);
 StoredPlan LoadPlanFor(const RunOptions& options) {
   if (options.calibrate || options.check) return PlanCalibration(options.plan);
   StoredPlan stored = LoadPlan(options.plan);
+  if (options.evaluate) {
+    if (!options.phase.empty()) stored.plan = OnePhase(stored.plan, options.phase, "--evaluate");
+    return {.plan = ForEvaluation(std::move(stored.plan)),
+            .hash = Hash("evaluate " + options.phase, stored.hash)};
+  }
   if (!options.profile) return stored;
-  return {.plan = ForTrial(std::move(stored.plan), options.train.stop_after.value_or(kTrialSteps)),
-          .hash = Hash("profile", stored.hash)};
+  return {.plan = ForTrial(OnePhase(stored.plan, options.phase, "--profile"),
+                           options.train.stop_after.value_or(kTrialSteps)),
+          .hash = Hash("profile " + options.phase, stored.hash)};
 }
 
 // Even during the set-up, these must not end a job that would requeue itself.

@@ -7,10 +7,19 @@
 
 #include "runtime/data/expand_path.h"
 #include "schema/host_memory.h"
+#include "schema/phases.h"
 #include "schema/segments.h"
 #include "support/units.h"
 
 namespace mplan {
+namespace {
+
+std::string LargestArena(const pb::Plan& plan) {
+  return FormatBytes(static_cast<int64_t>(
+      std::ranges::max_element(plan.programs(), {}, &pb::Program::arena_bytes)->arena_bytes()));
+}
+
+}  // namespace
 
 std::string DescribeLayout(const pb::Plan& plan) {
   if (WorldSize(plan) == 1) return "1 rank";
@@ -30,10 +39,8 @@ void PrintFallbacks(const Executor& executor) {
 void PrintSummary(const Resources& run) {
   const pb::Plan& plan = run.rank.plan();
   const int64_t steps = TotalSteps(plan.training());
-  const uint64_t arena =
-      std::ranges::max_element(plan.programs(), {}, &pb::Program::arena_bytes)->arena_bytes();
   fmt::print("{} on {}: {} {} in {}, arena {}\n", plan.name(), run.device.Name(), FormatCount(steps),
-             steps == 1 ? "step" : "steps", PrecisionName(plan), FormatBytes(static_cast<int64_t>(arena)));
+             steps == 1 ? "step" : "steps", PrecisionName(plan), LargestArena(plan));
   if (WorldSize(plan) > 1)
     fmt::print("{}, {} to a node\n", DescribeLayout(plan), plan.placement().gpus_per_node());
   if (const int64_t offloaded = HostArenaBytes(plan); offloaded > 0)
@@ -46,6 +53,15 @@ void PrintSummary(const Resources& run) {
                FormatBytes(CheckpointBytes(plan)), ExpandPath(saves.dir()).string(),
                FormatBytes(SnapshotBytes(plan)));
   }
+  std::fflush(stdout);
+}
+
+void PrintEvaluationSummary(const Resources& run) {
+  const pb::Plan& plan = run.rank.plan();
+  fmt::print("{} on {}: an evaluation in {} on {}, arena {}\n", plan.name(), run.device.Name(),
+             PrecisionName(plan), DescribeLayout(plan), LargestArena(plan));
+  if (plan.has_phase()) fmt::print("with the plan of {}\n", DescribePhase(plan.phase()));
+  PrintFallbacks(run.executor);
   std::fflush(stdout);
 }
 

@@ -13,5 +13,6 @@ void PrintFallbacks(const Executor& executor);
 
 // What is about to be trained, and where.
 void PrintSummary(const Resources& run);
+void PrintEvaluationSummary(const Resources& run);
 
 }  // namespace mplan

@@ -15,6 +15,7 @@ pb::Plan ForTrial(pb::Plan plan, int64_t steps) {
 
   // Without samples nothing is evaluated, but evaluation is still bound and its memory counts.
   pb::Data& data = *plan.mutable_data();
+  data.clear_evaluated();
   data.clear_requested_samples();
   for (const int64_t samples : {steps * phase.samples(), int64_t{0}, int64_t{0}})
     data.add_requested_samples(samples);

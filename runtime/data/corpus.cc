@@ -4,7 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include "runtime/data/expand_path.h"
 #include "runtime/data/parallel_for.h"
@@ -40,23 +43,67 @@ void CheckSettings(const pb::Data& data) {
   CheckWeights(data.weights(), "data.weights");
 }
 
+std::shared_ptr<const IndexedDataset> Open(const std::string& path, const pb::Plan& plan) {
+  auto dataset =
+      std::make_shared<const IndexedDataset>(ExpandPath(path).string(), IndexedDataset::Check::kSizes);
+  dataset->CheckVocabulary(plan.training().vocab());
+  return dataset;
+}
+
 }  // namespace
 
-Corpus::Corpus(const pb::Plan& plan) : plan_(&plan), datasets_(plan.data().paths_size()) {
-  if (datasets_.empty()) return;
+Corpus::Corpus(const pb::Plan& plan)
+    : plan_(&plan), datasets_(plan.data().paths_size()), evaluated_(plan.data().evaluated_size()) {
+  if (datasets_.empty() && evaluated_.empty()) return;
   CheckSettings(plan.data());
   ParallelFor(std::ssize(datasets_), kOpeningThreads, [&](int64_t place) {
-    datasets_[place] = std::make_shared<const IndexedDataset>(
-        ExpandPath(plan.data().paths(static_cast<int>(place))).string(), IndexedDataset::Check::kSizes);
-    datasets_[place]->CheckVocabulary(plan.training().vocab());
+    datasets_[place] = Open(plan.data().paths(static_cast<int>(place)), plan);
   });
+  OpenEvaluated();
   FindTokenizer();
-  for (const Split split : kSplits) CheckSplit(split);
+  CheckSplit(Split::kTrain, FirstLeg(Split::kTrain));
+  for (const Split split : {Split::kValidation, Split::kTest}) {
+    for (const Leg& leg : HeldOutLegs(split)) CheckSplit(split, leg);
+  }
+}
+
+void Corpus::OpenEvaluated() {
+  const pb::Data& data = plan_->data();
+  std::map<std::string_view, size_t> places;
+  for (int place = 0; place < data.paths_size(); ++place) places.emplace(data.paths(place), place);
+  ParallelFor(std::ssize(evaluated_), kOpeningThreads, [&](int64_t place) {
+    const std::string& path = data.evaluated(static_cast<int>(place)).path();
+    const auto found = places.find(path);
+    evaluated_[place] = found != places.end() ? datasets_[found->second] : Open(path, *plan_);
+  });
+
+  std::map<std::string, std::string> trained;  // Paths by fingerprint.
+  for (int place = 0; place < data.evaluated_size(); ++place) {
+    if (!data.evaluated(place).whole())
+      trained.emplace(evaluated_[place]->fingerprint(), data.evaluated(place).path());
+  }
+  for (int place = 0; place < data.evaluated_size(); ++place) {
+    if (!data.evaluated(place).whole()) continue;
+    const IndexedDataset& dataset = *evaluated_[place];
+    if (const auto same = trained.find(dataset.fingerprint()); same != trained.end()) {
+      throw Error(
+          "{} in `data.validation_paths` is the dataset {}, which the run trains on; take it out, and let "
+          "`data.split` hold a part of it out",
+          data.evaluated(place).path(), same->second);
+    }
+    if (dataset.TokensIn({0, dataset.sequences()}) < 2)
+      throw Error("{} in `data.validation_paths` has fewer than two tokens", dataset.prefix());
+  }
 }
 
 void Corpus::FindTokenizer() {
+  std::vector<std::shared_ptr<const IndexedDataset>> all = datasets_;
+  // Those that the blend does not share.
+  std::ranges::copy_if(
+      evaluated_, std::back_inserter(all),
+      [own = std::set(all.begin(), all.end())](const auto& one) { return !own.contains(one); });
   std::string first;
-  for (const auto& dataset : datasets_) {
+  for (const auto& dataset : all) {
     const std::optional<TokenizerRecord> record = ReadTokenizerRecord(*dataset);
     if (!record) continue;
     if (!tokenizer_) {
@@ -71,12 +118,12 @@ void Corpus::FindTokenizer() {
   }
 }
 
-void Corpus::CheckSplit(Split split) const {
-  const Leg leg = FirstLeg(split);
+void Corpus::CheckSplit(Split split, const Leg& leg) const {
   for (size_t place = 0; leg.requested > 0 && place < leg.sources.size(); ++place) {
     const Source& source = leg.sources[place];
     if (source.tokens >= 2 || (leg.weighted && source.weight == 0)) continue;
-    const IndexedDataset& dataset = *datasets_[place];
+    const std::shared_ptr<const IndexedDataset> opened = DatasetOf(source);
+    const IndexedDataset& dataset = *opened;
     dataset.CheckLayout();
     throw Error(
         "the {} split of {} {}: `data.split` = [{}] gives it {} of the {} sequences; raise its share{}",
@@ -111,11 +158,39 @@ Leg Corpus::FirstLeg(Split split) const {
   return leg;
 }
 
+std::vector<Leg> Corpus::HeldOutLegs(Split split) const {
+  const pb::Data& data = plan_->data();
+  const Leg blend = FirstLeg(split);
+  if (blend.requested == 0) return {};
+  if (!EvaluatesBySource()) return {blend};
+  const std::vector<double> shares(data.split().begin(), data.split().end());
+  const bool has_share = static_cast<size_t>(split) < shares.size() && shares[static_cast<size_t>(split)] > 0;
+  std::vector<Leg> legs;
+  for (int place = 0; place < data.evaluated_size(); ++place) {
+    const bool is_whole = data.evaluated(place).whole();
+    if (is_whole ? split != Split::kValidation : !has_share) continue;
+    const IndexedDataset& dataset = *evaluated_[place];
+    const Range sequences =
+        is_whole ? Range{0, dataset.sequences()} : SplitRange(shares, split, dataset.sequences());
+    legs.push_back({.seq_length = blend.seq_length,
+                    .seed = blend.seed,
+                    .requested = blend.requested,
+                    .sources = {{.path = data.evaluated(place).path(),
+                                 .fingerprint = dataset.fingerprint(),
+                                 .sequences = sequences,
+                                 .tokens = dataset.TokensIn(sequences)}}});
+  }
+  return legs;
+}
+
 std::shared_ptr<const IndexedDataset> Corpus::DatasetOf(const Source& source) const {
   std::shared_ptr<const IndexedDataset> found;
   for (int place = 0; place < std::ssize(datasets_); ++place) {
     if (datasets_[place]->fingerprint() != source.fingerprint) continue;
     if (!found || plan_->data().paths(place) == source.path) found = datasets_[place];
+  }
+  for (size_t place = 0; !found && place < evaluated_.size(); ++place) {
+    if (evaluated_[place]->fingerprint() == source.fingerprint) found = evaluated_[place];
   }
   if (!found)
     found = std::make_shared<const IndexedDataset>(ExpandPath(source.path).string(),
@@ -129,9 +204,11 @@ std::shared_ptr<const IndexedDataset> Corpus::DatasetOf(const Source& source) co
 uint64_t Corpus::Fingerprint() const {
   pb::Data settings = plan_->data();
   settings.clear_paths();
+  settings.clear_evaluated();
   uint64_t hash = Hash(fmt::format("{} {} {}", plan_->training().seq_length(), plan_->training().vocab(),
                                    settings.SerializeAsString()));
   for (const auto& dataset : datasets_) hash = Hash(dataset->fingerprint(), hash);
+  for (const auto& dataset : evaluated_) hash = Hash(dataset->fingerprint(), hash);
   return hash;
 }
 

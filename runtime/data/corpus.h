@@ -30,15 +30,21 @@ class Corpus {
 
   // The split of a run that starts with this plan.
   Leg FirstLeg(Split split) const;
+  bool EvaluatesBySource() const { return !evaluated_.empty(); }
+  // What an evaluation of the split reads: a leg for each dataset, or one for the blend. None if there is
+  // none.
+  std::vector<Leg> HeldOutLegs(Split split) const;
   // One that the plan does not name is opened where it was last seen.
   std::shared_ptr<const IndexedDataset> DatasetOf(const Source& source) const;
 
  private:
-  void CheckSplit(Split split) const;
+  void OpenEvaluated();
+  void CheckSplit(Split split, const Leg& leg) const;
   void FindTokenizer();
 
   const pb::Plan* plan_;
   std::vector<std::shared_ptr<const IndexedDataset>> datasets_;
+  std::vector<std::shared_ptr<const IndexedDataset>> evaluated_;  // As the plan lists them.
   std::optional<TokenizerRecord> tokenizer_;
 };
 

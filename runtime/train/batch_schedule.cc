@@ -1,7 +1,9 @@
 #include "runtime/train/batch_schedule.h"
 
 #include <algorithm>
+#include <iterator>
 
+#include "schema/phases.h"
 #include "schema/schedule.h"
 #include "support/units.h"
 
@@ -47,9 +49,65 @@ bool IsOnPlan(const pb::Training& training, const Position& start) {
          start.consumed_tokens == start.consumed_samples * training.seq_length();
 }
 
+// Joins it to the last, if their steps have the same size.
+void Append(std::vector<Stretch>& stretches, const Stretch& more) {
+  const auto is_like = [&more](const Stretch& last) {
+    return Real(last.samples) * Real(more.steps) == Real(last.steps) * Real(more.samples) &&
+           Real(last.tokens) * Real(more.steps) == Real(last.steps) * Real(more.tokens);
+  };
+  if (stretches.empty() || !is_like(stretches.back())) stretches.emplace_back();
+  stretches.back().steps += more.steps;
+  stretches.back().samples += more.samples;
+  stretches.back().tokens += more.tokens;
+}
+
+// The steps after `first`, up to `last`.
+std::vector<Stretch> Slice(const std::vector<Stretch>& stretches, int64_t first, int64_t last) {
+  std::vector<Stretch> slice;
+  for (const auto& [steps, samples, tokens] : stretches) {
+    const int64_t taken = std::min(steps, last) - std::max<int64_t>(first, 0);
+    if (taken == steps) {
+      slice.push_back({steps, samples, tokens});
+    } else if (taken > 0) {
+      slice.push_back({taken, samples / steps * taken, tokens / steps * taken});
+    }
+    first -= steps;
+    last -= steps;
+  }
+  return slice;
+}
+
+Position WithinPhase(const Position& position, const PhaseRecord& phase) {
+  return {.step = position.step - phase.consumed.steps,
+          .consumed_samples = position.consumed_samples - phase.consumed.samples,
+          .consumed_tokens = position.consumed_tokens - phase.consumed.tokens,
+          .stretches = Slice(position.stretches, phase.consumed.steps, position.step),
+          .updates = position.updates - phase.trained.steps,
+          .trained_samples = position.trained_samples - phase.trained.samples,
+          .trained_tokens = position.trained_tokens - phase.trained.tokens};
+}
+
+pb::Stretch AsReal(const Stretch& stretch) {
+  return StretchOf(Real(stretch.steps), Real(stretch.samples), Real(stretch.tokens));
+}
+
 }  // namespace
 
-BatchSchedule::BatchSchedule(const pb::Plan& plan, const Position& start) : training_(&plan.training()) {
+BatchSchedule::BatchSchedule(const pb::Plan& plan, const Position& start, const PhaseRecord& phase)
+    : training_(&plan.training()),
+      origin_(phase.consumed),
+      earlier_(Slice(start.stretches, 0, origin_.steps)) {
+  LayOut(plan, WithinPhase(start, phase));
+  if (!plan.phase().shares_schedule()) return;
+  // The steps behind the run are the real ones, which need not be those that the plan foresaw.
+  std::vector<pb::Stretch> steps;
+  std::ranges::transform(StretchesThrough(last_step()), std::back_inserter(steps), AsReal);
+  const pb::LearningRate rate = SharedRate(plan, std::move(steps));
+  rate_ = {PlaceOnSchedule(plan, AsReal({start.updates, start.trained_samples, start.trained_tokens})),
+           {rate.warmup_end(), rate.decay_start(), rate.decay_end()}};
+}
+
+void BatchSchedule::LayOut(const pb::Plan& plan, const Position& start) {
   const pb::LearningRate& rate = plan.optimizer().rate();
   if (IsOnPlan(*training_, start)) {
     for (const pb::BatchPhase& phase : training_->phases())
@@ -76,15 +134,7 @@ BatchSchedule::BatchSchedule(const pb::Plan& plan, const Position& start) : trai
 
 void BatchSchedule::AddSteps(int64_t steps, int64_t batch) {
   if (steps <= 0) return;
-  const int64_t tokens = batch * training_->seq_length();
-  const auto is_like = [&](const Stretch& other) {
-    return Real(other.samples) == Real(other.steps) * Real(batch) &&
-           Real(other.tokens) == Real(other.steps) * Real(tokens);
-  };
-  if (stretches_.empty() || !is_like(stretches_.back())) stretches_.emplace_back();
-  stretches_.back().steps += steps;
-  stretches_.back().samples += steps * batch;
-  stretches_.back().tokens += steps * tokens;
+  Append(stretches_, {steps, steps * batch, steps * batch * training_->seq_length()});
   last_step_ += steps;
   final_samples_ += steps * batch;
 }
@@ -109,6 +159,7 @@ void BatchSchedule::AddRemainder(const Position& start) {
 }
 
 int64_t BatchSchedule::BatchAt(int64_t step) const {
+  step -= origin_.steps;
   for (const Stretch& stretch : stretches_) {
     if (step <= stretch.steps) return stretch.samples / stretch.steps;
     step -= stretch.steps;
@@ -117,13 +168,8 @@ int64_t BatchSchedule::BatchAt(int64_t step) const {
 }
 
 std::vector<Stretch> BatchSchedule::StretchesThrough(int64_t step) const {
-  std::vector<Stretch> through;
-  for (const auto& [steps, samples, tokens] : stretches_) {
-    if (step <= 0) break;
-    through.push_back(step >= steps ? Stretch{steps, samples, tokens}
-                                    : Stretch{step, samples / steps * step, tokens / steps * step});
-    step -= steps;
-  }
+  std::vector<Stretch> through = earlier_;
+  for (const Stretch& stretch : Slice(stretches_, 0, step - origin_.steps)) Append(through, stretch);
   return through;
 }
 

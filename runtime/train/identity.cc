@@ -72,7 +72,7 @@ std::string Show(const json& value) {
 
 }  // namespace
 
-void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const History& history,
+void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const History* history,
                     const std::filesystem::path& path) {
   const pb::Plan& plan = corpus.plan();
   std::vector<std::string> differences;
@@ -92,8 +92,8 @@ void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const Histor
   if (!split.empty() && !plan.data().paths().empty() && !IsSameSplit(split, plan.data()))
     differ("data.split", split, std::vector(plan.data().split().begin(), plan.data().split().end()));
   // Without a history, another seed or split explains a different sample.
-  if (!history.empty() || differences.empty())
-    std::ranges::move(CompareDatasets(corpus, history), std::back_inserter(differences));
+  if (history != nullptr && (!history->empty() || differences.empty()))
+    std::ranges::move(CompareDatasets(corpus, *history), std::back_inserter(differences));
   if (differences.empty()) return;
   throw Error(
       "{} belongs to another run: {}. To resume it, undo that. To start a new run, give it its own "

@@ -11,8 +11,9 @@
 namespace mplan {
 
 // Throws, with the ways forward, if the plan has another seed, split, origin or dataset than the checkpoint
-// at `path`. `history` is the checkpoint's, and empty if the plan's data is not what it read.
-void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const History& history,
+// at `path`. `history` is the checkpoint's, and empty if the plan's data is not what it read. It is
+// null where a phase begins, which may have other datasets.
+void RequireSameRun(const Corpus& corpus, const Manifest& manifest, const History* history,
                     const std::filesystem::path& path);
 
 // Throws if a branch might evaluate on text that its parent trained on, or the reverse.

@@ -1,6 +1,7 @@
 #include "runtime/train/resume.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/checkpoint.h"
@@ -21,15 +22,10 @@ namespace fs = std::filesystem;
 fs::path FindFirstWeights(const pb::Plan& plan) {
   const fs::path path = ExpandPath(plan.checkpointing().init_from());
   try {
-    return absolute(IsHuggingFaceFolder(path) ? path : FindCheckpoint(path));
+    return FindWeights(path);
   } catch (const Error& error) {
     throw Error("cannot start from `checkpoint.init_from`: {}", error.what());
   }
-}
-
-std::unique_ptr<WeightSource> OpenWeights(const fs::path& path) {
-  if (IsHuggingFaceFolder(path)) return OpenHuggingFace(path);
-  return std::make_unique<Checkpoint>(path);
 }
 
 [[noreturn]] void RefuseFreshStart(const fs::path& folder) {
@@ -72,7 +68,7 @@ class Starter {
   // A checkpoint of format 1 needs its order to tell what it has read. One rank builds that for all.
   void GoAhead() const {
     try {
-      if (Leads()) ForeseeHistory(run_.corpus);
+      if (Leads()) ForeseeBeginning(run_.corpus);
     } catch (const Damage&) {
       return;  // The ranks report that together.
     }
@@ -95,8 +91,11 @@ class Starter {
       std::optional<Checkpoint> checkpoint;
       Beginning beginning;
       std::string damage;
+      bool is_earlier = false;
       try {
-        beginning = Load(checkpoint.emplace(folder / name), Start::kResume, /*after_damage=*/tried > 0);
+        const int phase = checkpoint.emplace(folder / name).manifest().phase.index;
+        is_earlier = tried > 0 && std::cmp_less(phase, plan_.phase().index());
+        if (!is_earlier) beginning = Load(*checkpoint, Start::kResume, /*after_damage=*/tried > 0);
       } catch (const Damage& error) {
         damage = error.what();
       }
@@ -108,9 +107,18 @@ class Starter {
       for (size_t i = 0; Leads() && i < tried; ++i)
         fmt::print(stderr, "mrun: warning: the damaged checkpoint is kept as {}\n",
                    SetAside(candidates[i]).string());
+      if (is_earlier) throw EarlierPhase();
       if (Leads()) Announce("resuming", *checkpoint, beginning);
       return beginning;
     }
+  }
+
+  Beginning TakeOver(const fs::path& path) const {
+    Checkpoint checkpoint(path);
+    Beginning beginning = Load(checkpoint, Start::kResume, /*after_damage=*/false);
+    Agree("");
+    if (Leads()) ListChanges(checkpoint.manifest(), beginning.position);
+    return beginning;
   }
 
   Beginning Branch() const {
@@ -123,19 +131,23 @@ class Starter {
 
   Beginning FineTune() const {
     const std::string path = Agree(Leads() ? FindFirstWeights(plan_).string() : "");
-    const std::unique_ptr<WeightSource> source = OpenWeights(path);
-    const std::vector<std::string> changes = RequireSameModel(plan_, *source, path, Start::kFineTune);
     Beginning beginning = BeginAfresh(run_.corpus);
     beginning.origin = path;
-    beginning.tokenizer = RequireSameTokenizer(run_.corpus, *source, path);
-    loader_.Load(kWeightsRole, source->shapes(),
+    beginning.tokenizer = TakeWeights(*OpenWeights(path), path);
+    if (Leads()) run_.reporter->Say(fmt::format("starting from the weights in {}", path));
+    return beginning;
+  }
+
+  std::optional<TokenizerRecord> TakeWeights(WeightSource& source, const fs::path& path) const {
+    const std::vector<std::string> changes = RequireSameModel(plan_, source, path, Start::kFineTune);
+    std::optional<TokenizerRecord> tokenizer = RequireSameTokenizer(run_.corpus, source, path);
+    loader_.Load(kWeightsRole, source.shapes(),
                  [&](const std::string& parameter, const Box& box, std::span<float> out) {
                    ShowProgress();
-                   source->Read(parameter, box, out);
+                   source.Read(parameter, box, out);
                  });
     Agree("");
     if (Leads()) {
-      run_.reporter->Say(fmt::format("starting from the weights in {}", path));
       for (const std::string& change : changes) {
         if (change.starts_with("model.mtp.layers")) {
           fmt::print(stderr,
@@ -147,7 +159,7 @@ class Starter {
         }
       }
     }
-    return beginning;
+    return tokenizer;
   }
 
  private:
@@ -181,7 +193,10 @@ class Starter {
     run_.reporter->Say(fmt::format(
         "{} from {}, after step {}, {} samples and {} tokens", verb, checkpoint.path().string(),
         position.step, FormatCount(position.consumed_samples), FormatCount(position.consumed_tokens)));
-    if (!manifest.has_optimizer) return;
+    if (manifest.has_optimizer) ListChanges(manifest, position);
+  }
+
+  void ListChanges(const Manifest& manifest, const Position& position) const {
     for (const std::string& change : DescribeChanges(manifest.config, plan_))
       run_.reporter->Say("  changed " + change);
     if (const Leg& leg = position.history.back(); leg.consumed == 0 && !leg.sources.empty())
@@ -233,7 +248,21 @@ std::unique_ptr<FolderLock> PrepareStart(const pb::Plan& plan, const std::string
   return lock;
 }
 
-Beginning LoadBeginning(const Resources& run) {
+fs::path FindWeights(const fs::path& path) {
+  return absolute(IsHuggingFaceFolder(path) ? path : FindCheckpoint(path));
+}
+
+std::unique_ptr<WeightSource> OpenWeights(const fs::path& path) {
+  if (IsHuggingFaceFolder(path)) return OpenHuggingFace(path);
+  return std::make_unique<Checkpoint>(path);
+}
+
+std::optional<TokenizerRecord> LoadWeights(const Resources& run, WeightSource& source, const fs::path& path) {
+  return Starter(run).TakeWeights(source, path);
+}
+
+Beginning LoadBeginning(const Resources& run, const fs::path& handed_over) {
+  if (!handed_over.empty()) return Starter(run).TakeOver(handed_over);
   const pb::Checkpointing& settings = run.rank.plan().checkpointing();
   if (settings.dir().empty() && settings.branch_from().empty() && settings.init_from().empty())
     return BeginAfresh(run.corpus);

@@ -56,6 +56,14 @@ std::string ShareToken(const Resources& run, const std::filesystem::path& folder
 
 }  // namespace
 
+void CompleteCheckpoint(const pb::Plan& plan, Manifest manifest, const std::filesystem::path& checkpoint) {
+  manifest.has_optimizer = true;
+  manifest.config = ConfigOf(plan);
+  manifest.shapes = ShapesOf(plan);
+  manifest.weight_type = MasterType(plan);
+  WriteManifest(std::move(manifest), WorldSize(plan), checkpoint);
+}
+
 Saver::Saver(const Resources& run)
     : run_(run),
       folder_(ExpandPath(run.rank.plan().checkpointing().dir())),
@@ -133,13 +141,7 @@ std::string Saver::Tidy(const Manifest& manifest, const std::string& failure) {
 }
 
 void Saver::Publish(const Manifest& manifest, const std::filesystem::path& unfinished) const {
-  const pb::Plan& plan = run_.rank.plan();
-  Manifest whole = manifest;
-  whole.has_optimizer = true;
-  whole.config = ConfigOf(plan);
-  whole.shapes = ShapesOf(plan);
-  whole.weight_type = MasterType(plan);
-  WriteManifest(std::move(whole), WorldSize(plan), unfinished);
+  CompleteCheckpoint(run_.rank.plan(), manifest, unfinished);
   run_.lock->Confirm();
   Rename(unfinished, PublishedPath(folder_, manifest.position.step));
   NoteCheckpoint();

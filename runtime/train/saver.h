@@ -12,6 +12,9 @@
 
 namespace mplan {
 
+// Adds what the plan says to a manifest, and writes it beside all ranks' shards.
+void CompleteCheckpoint(const pb::Plan& plan, Manifest manifest, const std::filesystem::path& checkpoint);
+
 // Saves checkpoints. Training pauses only for the copy to the host; a thread of each rank writes its
 // shard, and rank 0's publishes them. All ranks make the same calls to Save and Finish.
 //

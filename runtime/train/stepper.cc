@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "runtime/capture/recorder.h"
 #include "runtime/exec/await.h"
@@ -185,19 +187,26 @@ StepRecord Stepper::RecordOf(int64_t step) {
   return record;
 }
 
-void Stepper::Evaluate(BatchFeed& feed, const std::string& split, const std::function<bool()>& may_go_on) {
+int64_t Stepper::Evaluate(BatchFeed& feed, const HeldOut& held_out, int64_t earlier_samples,
+                          const std::function<bool()>& may_go_on) {
   StepInFlight& in_flight = InFlight(step_);
+  const int64_t batches = std::max<int64_t>(std::ssize(held_out.sources), 1) * training_.eval_steps();
+  const double tokens =
+      static_cast<double>(training_.eval_steps()) * training_.eval_samples() * training_.seq_length();
+  Recorder* const recorder = run_.recorder;
+  if (recorder != nullptr) {
+    recorder->BeginEvaluation(held_out.split == Split::kTest ? RunPhase::kTest : RunPhase::kValid, step_,
+                              earlier_samples, batches);
+  }
+  feed.SkipTo(held_out.sources.empty() ? earlier_samples : 0);
+  feed.Prefetch(training_.eval_samples());
+  std::vector<double> losses;
   double total = 0;
   double ignored = 0;
-  Recorder* const recorder = run_.recorder;
-  if (recorder != nullptr)
-    recorder->BeginEvaluation(split == "test" ? RunPhase::kTest : RunPhase::kValid, step_, feed.position(),
-                              training_.eval_steps());
-  feed.Prefetch(training_.eval_samples());
-  for (uint32_t done = 1; done <= training_.eval_steps(); ++done) {
-    if (!may_go_on()) return;
+  for (int64_t done = 1; done <= batches; ++done) {
+    if (!may_go_on()) return 0;
     const HostBatch batch = feed.Take();
-    if (done < training_.eval_steps()) feed.Prefetch(training_.eval_samples());
+    if (done < batches) feed.Prefetch(training_.eval_samples());
     if (recorder != nullptr) recorder->BeginEvaluationBatch(batch, feed.samples());
     run_.executor.EnqueueEvaluation(batch);
     FetchLoss(*in_flight.result);
@@ -206,17 +215,32 @@ void Stepper::Evaluate(BatchFeed& feed, const std::string& split, const std::fun
     if (recorder != nullptr) recorder->EndEvaluationBatch();
     total += in_flight.result->loss_total;
     ignored += in_flight.result->ignored_total;
+    if (done % training_.eval_steps() == 0)
+      losses.push_back(std::exchange(total, 0) / CountedTokens(tokens, std::exchange(ignored, 0)));
   }
   if (recorder != nullptr) recorder->EndEvaluation();
-  if (stops_on_divergence_ && !std::isfinite(total)) {
-    throw Error("the {} loss is {} after step {}: {}", split, std::isnan(total) ? "NaN" : "infinite", step_,
+  ReportEvaluation(held_out, losses);
+  return batches * training_.eval_samples();
+}
+
+// Every source counts alike, so the mean does not depend on the training blend either.
+void Stepper::ReportEvaluation(const HeldOut& held_out, const std::vector<double>& losses) const {
+  const std::string split(SplitName(held_out.split));
+  const double mean = std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size());
+  if (stops_on_divergence_ && !std::isfinite(mean)) {
+    throw Error("the {} loss is {} after step {}: {}", split, std::isnan(mean) ? "NaN" : "infinite", step_,
                 kAdvice);
   }
-  const double tokens =
-      static_cast<double>(training_.eval_steps()) * training_.eval_samples() * training_.seq_length();
-  if (run_.reporter != nullptr)
-    run_.reporter->Report(
-        EvaluationRecord{.step = step_, .split = split, .loss = total / CountedTokens(tokens, ignored)});
+  if (run_.reporter == nullptr) return;
+  const bool has_one = held_out.sources.size() == 1;
+  for (size_t place = 0; place < held_out.sources.size(); ++place) {
+    run_.reporter->Report(EvaluationRecord{.step = step_,
+                                           .split = split,
+                                           .loss = losses[place],
+                                           .source = held_out.sources[place],
+                                           .is_whole = has_one});
+  }
+  if (!has_one) run_.reporter->Report(EvaluationRecord{.step = step_, .split = split, .loss = mean});
 }
 
 }  // namespace mplan

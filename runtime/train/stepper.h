@@ -5,8 +5,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/checkpoint/position.h"
+#include "runtime/data/datasets.h"
 #include "runtime/kernels/step_state.h"
 #include "runtime/train/batch_feed.h"
 #include "runtime/train/batch_schedule.h"
@@ -31,8 +33,10 @@ class Stepper {
   void CatchUp();
   void Finish() { FinishUpTo(step_); }
 
-  // These need all steps finished. An evaluation gives up when `may_go_on` says no.
-  void Evaluate(BatchFeed& feed, const std::string& split, const std::function<bool()>& may_go_on);
+  // These need all steps finished. An evaluation follows others that read `earlier_samples`, and returns how
+  // many it has read itself. That is 0 if it gave up, as it does when `may_go_on` says no.
+  int64_t Evaluate(BatchFeed& feed, const HeldOut& held_out, int64_t earlier_samples,
+                   const std::function<bool()>& may_go_on);
   // After a pause, which no step's time includes.
   void RestartClock() { InFlight(step_).end->Record(); }
 
@@ -67,6 +71,7 @@ class Stepper {
   void FinishUpTo(int64_t step);
   StepRecord RecordOf(int64_t step);
   void Count(const StepRecord& record);
+  void ReportEvaluation(const HeldOut& held_out, const std::vector<double>& losses) const;
 
   const Resources& run_;
   const bool stops_on_divergence_;

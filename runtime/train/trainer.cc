@@ -5,17 +5,18 @@
 #include <csignal>
 
 #include "runtime/capture/recorder.h"
-#include "runtime/data/datasets.h"
 #include "runtime/launch/requeue.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/train/amax_history.h"
 #include "runtime/train/batch_schedule.h"
 #include "runtime/train/deadline.h"
+#include "runtime/train/evaluate.h"
 #include "runtime/train/resume.h"
 #include "runtime/train/save_timer.h"
 #include "runtime/train/saver.h"
 #include "runtime/train/stepper.h"
 #include "runtime/train/tensor_dump.h"
+#include "schema/phases.h"
 #include "schema/schedule.h"
 #include "support/error.h"
 
@@ -29,9 +30,10 @@ constexpr std::string_view kTrialIsOver =
 // Decides what comes next: a step, a save, an evaluation or the end.
 class Trainer {
  public:
-  Trainer(const Resources& resources, const TrainOptions& options)
+  Trainer(const Resources& resources, const TrainOptions& options, JobState& job)
       : run_(resources),
         options_(options),
+        job_(job),
         plan_(run_.rank.plan()),
         training_(plan_.training()),
         stepper_(run_, options_.stops_on_divergence),
@@ -41,7 +43,8 @@ class Trainer {
     SetUp();
     const int64_t last =
         std::min(schedule_->last_step(), options_.stop_after.value_or(schedule_->last_step()));
-    if (step() >= last) Say(fmt::format("nothing is left to train: the run ends at step {}", last));
+    if (step() >= last && !GoesOn())
+      Say(fmt::format("nothing is left to train: the run ends at step {}", last));
     if (step() < last) stepper_.Prefetch(schedule_->BatchAt(step() + 1));
     while (true) {
       // Before the validation, which may be long or fail; but a planned stop leaves none to repeat.
@@ -53,11 +56,18 @@ class Trainer {
     }
     stepper_.Finish();
     Conclude();
+    if (GoesOn()) return Ending::kPhaseIsOver;
     return stop_reason_ && stop_reason_ != kTrialIsOver ? Ending::kStoppedEarly : Ending::kFinished;
   }
 
  private:
   int64_t step() const { return stepper_.step(); }
+
+  bool IsAtRunsEnd() const { return step() == schedule_->last_step() && !HasLaterPhase(plan_); }
+  bool GoesOn() const {
+    return !stop_reason_ && step() == schedule_->last_step() && HasLaterPhase(plan_) &&
+           step() < options_.stop_after.value_or(INT64_MAX);
+  }
 
   void Say(const std::string& line) const {
     if (run_.reporter != nullptr) run_.reporter->Say(line);
@@ -66,18 +76,25 @@ class Trainer {
   void SetUp() {
     if (!plan_.checkpointing().dir().empty()) saver_.emplace(run_);
     run_.executor.EnqueueSetUp();
-    beginning_ = LoadBeginning(run_);
+    beginning_ = LoadBeginning(run_, job_.handover.path());
+    job_.handover.Remove();
+    if (!saver_ && HasLaterPhase(plan_)) job_.handover.Check(run_);
     run_.progress.Enter({.activity = std::string(kBetweenSteps)});
     const Position& start = beginning_.position;
-    schedule_.emplace(plan_, start);
-    if (schedule_->last_step() != TotalSteps(training_))
+    schedule_.emplace(plan_, start, beginning_.phase);
+    if (plan_.has_phase()) {
+      Say(fmt::format("{}: steps {} to {}", DescribePhase(plan_.phase()), beginning_.phase.consumed.steps + 1,
+                      schedule_->last_step()));
+    } else if (schedule_->last_step() != TotalSteps(training_)) {
       Say(fmt::format("with the steps behind it, the run ends at step {}", schedule_->last_step()));
+    }
     if (run_.recorder != nullptr && !beginning_.resumes) run_.recorder->BeginRun(start.step + 1);
     OpenData();
     saved_ = start.step;
     lowest_loss_ = beginning_.lowest_loss;
-    owes_validation_ = start.owes_validation && validation_;
-    if (validation_) validation_->SkipTo(start.validation_samples);
+    const bool begins_phase = beginning_.phase.index > 0 && start.step == beginning_.phase.consumed.steps;
+    owes_validation_ = start.owes_validation && validation_ && !begins_phase;
+    validation_samples_ = job_.validation_samples.value_or(start.validation_samples);
     deadline_.NoteSave(beginning_.write_seconds);
     if (run_.reporter != nullptr) run_.reporter->Expect(schedule_->last_step(), schedule_->final_samples());
 
@@ -89,7 +106,7 @@ class Trainer {
       timer_.emplace(run_, start.step, deadline_.SecondsToFirstSave(UnixTime()));
     }
     stepper_.StartAt(start, schedule_->rate(), datasets_.train.get());
-    started_at_ = std::chrono::steady_clock::now();
+    if (!job_.started_at) job_.started_at = std::chrono::steady_clock::now();
     // Until here there was nothing to save, and these ended the process at once.
     if (saver_) CatchStopSignals({SIGTERM, SIGINT, SIGHUP});
   }
@@ -97,19 +114,12 @@ class Trainer {
   void OpenData() {
     const Position& start = beginning_.position;
     if (start.step < schedule_->last_step()) history_ = start.history;
-    run_.progress.Enter({.activity = "building the sample order"});
-    datasets_ = OpenDatasets(run_.corpus, history_,
-                             {.index = run_.rank.index(),
-                              .count = WorldSize(plan_),
-                              .may_tidy = run_.lock != nullptr,
-                              .wait_for_all = [this] { run_.agreement.FirstWord(Topic::kStart, ""); },
-                              .say = [this](const std::string& line) { Say(line); }});
-    run_.progress.Enter({.activity = std::string(kBetweenSteps)});
-    for (const std::string& line : datasets_.summary) Say(line);
+    datasets_ = OpenDatasetsTogether(run_, history_);
     if (training_.eval_steps() == 0) return;
-    if (datasets_.validation)
-      validation_.emplace(run_.rank, run_.device, *datasets_.validation, training_.eval_samples());
-    if (datasets_.test) test_.emplace(run_.rank, run_.device, *datasets_.test, training_.eval_samples());
+    if (datasets_.validation.samples)
+      validation_.emplace(run_.rank, run_.device, *datasets_.validation.samples, training_.eval_samples());
+    if (datasets_.test.samples && !HasLaterPhase(plan_))
+      test_.emplace(run_.rank, run_.device, *datasets_.test.samples, training_.eval_samples());
   }
 
   // All ranks ask before each step and each batch of an evaluation. Every job takes at least one step,
@@ -118,11 +128,11 @@ class Trainer {
     const double trial_seconds = training_.trial_seconds();
     if ((!saver_ && trial_seconds == 0) || step() == beginning_.position.step) return true;
     if (run_.rank.index() == 0 && trial_seconds > 0 &&
-        Seconds(std::chrono::steady_clock::now() - started_at_).count() >= trial_seconds)
+        Seconds(std::chrono::steady_clock::now() - job_.started_at.value()).count() >= trial_seconds)
       run_.agreement.ProposeStop(std::string(kTrialIsOver));
     if (run_.rank.index() == 0 && deadline_.IsNear(UnixTime()))
       run_.agreement.ProposeStop("its job is about to end");
-    stop_reason_ = run_.agreement.StopReason(++pieces_);
+    stop_reason_ = run_.agreement.StopReason(++job_.pieces);
     return !stop_reason_;
   }
 
@@ -138,8 +148,8 @@ class Trainer {
     const int64_t next = step() + 1;
     const double loss_scale = stepper_.state().loss_scale;
     stepper_.Enqueue(schedule_->BatchAt(next), next < last ? schedule_->BatchAt(next + 1) : 0);
-    owes_validation_ = validation_ && (step() % static_cast<int64_t>(training_.eval_interval()) == 0 ||
-                                       step() == schedule_->last_step());
+    owes_validation_ =
+        validation_ && (step() % static_cast<int64_t>(training_.eval_interval()) == 0 || IsAtRunsEnd());
     if (timer_) {
       is_time_to_save_ =
           timer_->IsDue(step(), saver_->is_writing()) || (saver_->must_try_first() && !saver_->is_writing());
@@ -161,22 +171,16 @@ class Trainer {
     if (deadline_.has_timed_save()) timer_->NoteTimedSave();
   }
 
-  void Evaluate(BatchFeed& feed, const std::string& split) {
-    stepper_.Evaluate(feed, split, [this] { return MayGoOn(); });
-  }
-
   void Validate() {
-    const int64_t position = validation_->position();
-    Evaluate(*validation_, "validation");
+    validation_samples_ += stepper_.Evaluate(*validation_, datasets_.validation, validation_samples_,
+                                             [this] { return MayGoOn(); });
     owes_validation_ = stop_reason_.has_value();
-    if (owes_validation_) validation_->SkipTo(position);
   }
 
-  void Save(bool is_timed) {
-    if (std::exchange(saved_, step()) == step()) return;
+  Manifest Describe(bool is_timed) {
     Position position = stepper_.position();
     position.stretches = schedule_->StretchesThrough(step());
-    position.validation_samples = validation_ ? validation_->position() : 0;
+    position.validation_samples = validation_samples_;
     position.owes_validation = owes_validation_;
     position.amax_history = ReadAmaxHistory(run_);
     // Only rank 0 writes the manifest.
@@ -184,22 +188,31 @@ class Trainer {
     position.history = history_;
     const double loss = stepper_.loss();
     lowest_loss_ = lowest_loss_ == 0 ? loss : std::min(lowest_loss_, loss);
-    saver_->Save({.position = std::move(position),
-                  .retention = {.timed = is_timed,
-                                .permanent = IsPermanent(),
-                                .loss = loss,
-                                .lowest_loss = lowest_loss_},
-                  .origin = beginning_.origin,
-                  .tokenizer = beginning_.tokenizer});
+    return {.position = std::move(position),
+            .phase = beginning_.phase,
+            .retention = {.timed = is_timed,
+                          .permanent = IsPermanent(),
+                          .loss = loss,
+                          .lowest_loss = lowest_loss_},
+            .origin = beginning_.origin,
+            .tokenizer = beginning_.tokenizer};
+  }
+
+  void Save(bool is_timed) {
+    if (std::exchange(saved_, step()) == step()) return;
+    saver_->Save(Describe(is_timed));
     timer_->NoteSave();
     deadline_.NoteSaveBegun(UnixTime());
     stepper_.RestartClock();
   }
 
   void Conclude() {
-    const bool is_finished = !stop_reason_ && step() == schedule_->last_step();
+    const bool is_finished = !stop_reason_ && IsAtRunsEnd();
     if (saver_) Save(/*is_timed=*/false);
-    if (test_ && is_finished) Evaluate(*test_, "test");
+    if (test_ && is_finished) stepper_.Evaluate(*test_, datasets_.test, 0, [this] { return MayGoOn(); });
+    // A job that must stop does so now, and not after the next phase's set-up.
+    if (GoesOn() && MayGoOn() && !saver_) job_.handover.Write(run_, Describe(/*is_timed=*/false));
+    job_.validation_samples = validation_samples_;
     if (stop_reason_) Say(fmt::format("the run stops after step {}, because {}", step(), *stop_reason_));
     if (saver_) saver_->Finish();
     if ((is_finished || stop_reason_ == kTrialIsOver) && run_.lock != nullptr) NoteFinishedRun();
@@ -212,6 +225,7 @@ class Trainer {
 
   const Resources& run_;
   const TrainOptions& options_;
+  JobState& job_;
   const pb::Plan& plan_;
   const pb::Training& training_;
   Datasets datasets_;  // Before the feeds, whose threads read it.
@@ -223,20 +237,24 @@ class Trainer {
   std::optional<Saver> saver_;
   std::optional<SaveTimer> timer_;
   Beginning beginning_;
-  std::chrono::steady_clock::time_point started_at_;
   std::optional<BatchSchedule> schedule_;
   std::optional<std::string> stop_reason_;  // Set if the run stops early.
   bool owes_validation_ = false;
   bool is_time_to_save_ = false;
   double lowest_loss_ = 0;
   int64_t saved_ = 0;
-  int64_t pieces_ = 0;  // Of work that the ranks have agreed to begin.
+  int64_t validation_samples_ = 0;  // That the run has read.
 };
 
 }  // namespace
 
-Ending Train(const Resources& resources, const TrainOptions& options) {
-  return Trainer(resources, options).Run();
+Ending Train(const Resources& resources, const TrainOptions& options, JobState& job) {
+  try {
+    return Trainer(resources, options, job).Run();
+  } catch (const EarlierPhase&) {
+    job.validation_samples.reset();
+    return Ending::kFellBack;
+  }
 }
 
 }  // namespace mplan

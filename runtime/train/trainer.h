@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 
+#include "runtime/train/handover.h"
 #include "runtime/train/resources.h"
 
 namespace mplan {
@@ -14,9 +16,23 @@ struct TrainOptions {
   bool stops_on_divergence = true;
 };
 
-enum class Ending : uint8_t { kFinished, kStoppedEarly };
+// What lasts from one phase of a job to the next.
+struct JobState {
+  Handover handover;
+  int64_t pieces = 0;  // Of work that the ranks have agreed to begin.
+  std::optional<std::chrono::steady_clock::time_point> started_at;
+  // A phase's last checkpoint is saved before that step's validation, so it lacks those.
+  std::optional<int64_t> validation_samples;
+};
+
+enum class Ending : uint8_t {
+  kFinished,
+  kStoppedEarly,
+  kPhaseIsOver,  // The job goes on with the next.
+  kFellBack,     // Nothing was trained, because the newest whole checkpoint is of an earlier phase.
+};
 
 // Initialises or resumes the model, and runs the plan's steps, validations, saves and test.
-Ending Train(const Resources& resources, const TrainOptions& options);
+Ending Train(const Resources& resources, const TrainOptions& options, JobState& job);
 
 }  // namespace mplan

@@ -66,8 +66,8 @@ TEST_F(DatasetsTest, ReadsEveryIntegerType) {
                                TokenType::kInt64, TokenType::kUint16}) {
     const Datasets datasets = OpenDatasets(PlanFor({Write("corpus", {Counting(95, 5)}, type)}));
     EXPECT_EQ(Sample(*datasets.train, 0), Counting(95, 5)) << TokenTypeName(type);
-    EXPECT_EQ(datasets.validation, nullptr);
-    EXPECT_EQ(datasets.test, nullptr);
+    EXPECT_EQ(datasets.validation.samples, nullptr);
+    EXPECT_EQ(datasets.test.samples, nullptr);
   }
 }
 
@@ -152,7 +152,7 @@ TEST_F(DatasetsTest, RefusesUselessSplitOnlyIfRequested) {
               HasSubstr("validation split of " + prefix + " has only one token"));
   EXPECT_THAT(RefusalOf(PlanFor({prefix}, {1, 0, 1}, {949, 50, 1})),
               AllOf(HasSubstr("test split of " + prefix + " is empty"), HasSubstr("[949, 50, 1]")));
-  EXPECT_EQ(OpenDatasets(PlanFor({prefix}, {1, 0, 0}, {949, 50, 1})).test, nullptr);
+  EXPECT_EQ(OpenDatasets(PlanFor({prefix}, {1, 0, 0}, {949, 50, 1})).test.samples, nullptr);
 }
 
 TEST_F(DatasetsTest, RefusesImpossibleWeights) {
@@ -270,10 +270,10 @@ TEST(SyntheticData, IsAFunctionOfSeedSplitAndIndex) {
   pb::Plan plan = PlanFor({}, {1000, 10, 0});
   const Datasets datasets = OpenDatasets(plan);
   EXPECT_THAT(datasets.summary, ElementsAre(HasSubstr("synthetic")));
-  EXPECT_EQ(datasets.test, nullptr);
+  EXPECT_EQ(datasets.test.samples, nullptr);
   EXPECT_EQ(Sample(*datasets.train, 7), Sample(*OpenDatasets(PlanFor({}, {8})).train, 7));
   EXPECT_NE(Sample(*datasets.train, 7), Sample(*datasets.train, 8));
-  EXPECT_NE(Sample(*datasets.train, 7), Sample(*datasets.validation, 7));
+  EXPECT_NE(Sample(*datasets.train, 7), Sample(*datasets.validation.samples, 7));
   const uint64_t fingerprint = Corpus(plan).Fingerprint();
   plan.mutable_data()->set_seed(1);
   EXPECT_NE(Sample(*datasets.train, 7), Sample(*OpenDatasets(plan).train, 7));

@@ -86,8 +86,8 @@ void ExpectOrder(const json& cases) {
     const pb::Plan plan = PlanFor(expected.at("config"));
     const Datasets datasets = OpenDatasets(plan);
     ExpectSamples(datasets.train.get(), expected.at("train"), plan.training().seq_length());
-    ExpectSamples(datasets.validation.get(), expected.at("valid"), plan.training().seq_length());
-    ExpectSamples(datasets.test.get(), expected.at("test"), plan.training().seq_length());
+    ExpectSamples(datasets.validation.samples.get(), expected.at("valid"), plan.training().seq_length());
+    ExpectSamples(datasets.test.samples.get(), expected.at("test"), plan.training().seq_length());
   }
 }
 
