@@ -11,8 +11,8 @@ mplan_library(mplan_config
           check_layout.cc check_model.cc check_run.cc config.cc config_json.cc diagnostics.cc document.cc json_schema.cc
           key.cc keys.cc keys_attention.cc keys_capture.cc keys_experts.cc keys_layout.cc keys_model.cc
           keys_optimizer.cc keys_positions.cc keys_run.cc layer.cc layer_specs.cc parameter_rules.cc
-          limits.cc offers.cc plan_settings.cc presets.cc reference.cc review.cc run_length.cc secret_lines.cc
-          sources.cc stack.cc suggest.cc syntax.cc text.cc values.cc
+          limits.cc offers.cc phase_settings.cc phase_tables.cc phases.cc plan_settings.cc presets.cc reference.cc
+          resolve.cc review.cc run_length.cc secret_lines.cc sources.cc stack.cc suggest.cc syntax.cc text.cc values.cc
   PUBLIC mplan_schema
   PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(mplan_config SYSTEM PRIVATE "${MPLAN_TOML_INCLUDE_DIR}" "${embedded}")

@@ -55,6 +55,35 @@ void CheckSynthetic(Review& review) {
                  .hints = {"set `data.synthetic` to false, or `data.paths` to []"}});
 }
 
+void CheckEvaluation(Review& review) {
+  // What one dataset's validation takes by default.
+  constexpr int64_t kUsualBatches = 100;
+  const DataSpec& data = review.spec().data;
+  const TrainSpec& train = review.spec().train;
+  if (train.eval_steps == 0) return;
+  if (data.eval_mode == EvalMode::kBlend) {
+    if (data.validation_paths.empty()) return;
+    review.Refuse(
+        {.code = "conflicting-keys",
+         .keys = {"data.validation_paths", "data.eval_mode"},
+         .message = "`data.validation_paths` are no part of the blend, which is all that is evaluated",
+         .hints = {R"(set `data.eval_mode` to "per-source")"}});
+    return;
+  }
+  const int64_t sources = data.ValidationSources();
+  // A batch without a backward pass takes about a third of a step.
+  if (sources < 2 || sources * train.eval_steps <= std::max(2 * kUsualBatches, train.eval_interval / 2))
+    return;
+  review.Warn(
+      {.code = "long-validation",
+       .keys = {"train.eval_steps", "train.eval_interval"},
+       .message = fmt::format("every {} steps, a validation reads {} batches: {} of each of {} datasets",
+                              train.eval_interval, sources * train.eval_steps, train.eval_steps, sources),
+       .hints = {"lower `train.eval_steps`, or raise `train.eval_interval`",
+                 R"(or set `data.eval_mode` to "blend", for one loss from that many batches in all)"},
+       .background = {"data.paths"}});
+}
+
 void RequireEndToken(Review& review) {
   const DocumentSpec& documents = review.spec().data.documents;
   if (!documents.Matter()) return;
@@ -149,17 +178,18 @@ void CheckPrerequisites(Review& review) {
   if (!spec.job.container_image.empty()) review.Require("job.container_runtime", "job.container_image");
 }
 
-void CheckRun(Review& review) {
+void CheckRun(Review& review, bool shares_schedule) {
   const OptimizerSpec& rate = review.spec().optimizer;
   CheckBlend(review);
   CheckSynthetic(review);
+  CheckEvaluation(review);
   CheckDocuments(review);
   CheckAtMost(review, "optimizer.min_lr", rate.min_lr, "optimizer.lr", rate.lr);
   CheckAtMost(review, "optimizer.warmup_start_lr", rate.warmup_start_lr, "optimizer.lr", rate.lr);
   CheckAtMost(review, "optimizer.loss_scale.minimum", rate.loss_scale.minimum, "optimizer.loss_scale.initial",
               rate.loss_scale.initial);
   if (!review.Trusts(LengthKeys())) return;
-  CheckRateSchedule(review);
+  if (!shares_schedule) CheckRateSchedule(review);
   CheckTokenCount(review);
 }
 

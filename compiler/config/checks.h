@@ -26,7 +26,7 @@ void CheckExperts(Review& review);
 void CheckOptimizerInstances(Review& review);
 void CheckBatches(Review& review);
 void CheckFp8(Review& review);
-void CheckRun(Review& review);
+void CheckRun(Review& review, bool shares_schedule);
 void CheckCapture(Review& review);
 
 // The keys that decide the run's length. After CheckBatches, run_length.h is safe if they are trusted.

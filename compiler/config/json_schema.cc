@@ -62,6 +62,14 @@ std::string JsonSchema() {
     }
     (*parent)["properties"][std::string(LeafOf(key.name))] = Property(key);
   }
+  Json phase = Table();
+  phase["properties"]["name"] = {{"type", "string"}, {"description", "What logs and checkpoints call it."}};
+  for (const char* name : {"model", "parallel", "train", "optimizer", "data", "checkpoint", "log"})
+    phase["properties"][name] = {{"$ref", std::string("#/properties/") + name}};
+  schema["properties"]["phase"] = {
+      {"type", "array"},
+      {"description", "The phases after the first. Each changes the one before."},
+      {"items", phase}};
   return schema.dump(2) + "\n";
 }
 

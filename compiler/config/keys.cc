@@ -25,6 +25,7 @@ KeyTable::KeyTable() {
   section_effect_ = Effect::kTraining;
   DeclareBatches();
   DeclareTraining();
+  DeclareEvaluation();
   DeclareRate();
   DeclareAdam();
   DeclareGroups();

@@ -58,6 +58,7 @@ class KeyTable {
   void DeclareNccl(const std::string& kind, const Condition& exists);
   void DeclareBatches();
   void DeclareTraining();
+  void DeclareEvaluation();
   void DeclareRate();
   void DeclareAdam();
   void DeclareGroups();

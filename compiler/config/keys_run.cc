@@ -3,6 +3,7 @@
 
 #include "compiler/config/keys.h"
 #include "compiler/config/text.h"
+#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -80,13 +81,6 @@ void KeyTable::DeclareBatches() {
 
 void KeyTable::DeclareTraining() {
   TrainSpec& train = spec_.train;
-  const DataSpec& data = spec_.data;
-  const Condition held_out{"a validation or test part in `data.split`", {"data.split"}, [&data] {
-                             return data.HasValidation() || data.HasTest();
-                           }};
-  const Condition validates{"`train.eval_steps` above 0 and a validation part in `data.split`",
-                            {"train.eval_steps", "data.split"},
-                            [&train, &data] { return train.eval_steps > 0 && data.HasValidation(); }};
   Add("train.precision", train.precision,
       "The format of weights and activations. `fp8` is bf16, with FP8 in the layers' dense GEMMs, by delayed "
       "scaling from each tensor's amax.")
@@ -131,11 +125,29 @@ void KeyTable::DeclareTraining() {
       .Changes(Effect::kNone)
       .Default(false)
       .KnownAs("deterministic_mode");
+}
+
+void KeyTable::DeclareEvaluation() {
+  TrainSpec& train = spec_.train;
+  const DataSpec& data = spec_.data;
+  const auto has_validation = [&data] { return data.HasValidation() || !data.validation_paths.empty(); };
+  const Condition held_out{"a validation or test part in `data.split`, or `data.validation_paths`",
+                           {"data.split", "data.validation_paths"},
+                           [&data, has_validation] { return has_validation() || data.HasTest(); }};
+  const Condition validates{
+      "`train.eval_steps` above 0, and a validation part in `data.split` or `data.validation_paths`",
+      {"train.eval_steps", "data.split", "data.validation_paths"},
+      [&train, has_validation] { return train.eval_steps > 0 && has_validation(); }};
+  const auto usual_steps = [&data]() -> int64_t {
+    const int64_t sources = data.ValidationSources() > 0 ? data.ValidationSources() : std::ssize(data.paths);
+    return sources == 0 ? 0 : CeilDiv(100, data.eval_mode == EvalMode::kBlend ? 1 : sources);
+  };
   Add("train.eval_steps", train.eval_steps,
-      "Global batches in each validation, and in the final test. 0 turns both off.")
+      "Global batches of each dataset, or of the blend, in each validation and in the final test. 0 turns "
+      "both off.")
       .Changes(Effect::kNone)
-      .DefaultFrom({"data.paths"}, "`100`, or `0` on synthetic tokens",
-                   [&data] { return data.paths.empty() ? 0 : 100; })
+      .DefaultFrom({"data.paths", "data.validation_paths", "data.eval_mode"},
+                   "`100` shared among the datasets, or `0` on synthetic tokens", usual_steps)
       .Between(0, 1e6)
       .Needs(held_out, 0)
       .KnownAs("eval_iters");
@@ -245,6 +257,20 @@ void KeyTable::DeclareData() {
       .Default(std::vector<double>{969, 30, 1})
       .Between(0, 1e18)
       .Needs(splits);
+  Add("data.validation_paths", data.validation_paths,
+      "Datasets that are only validated on, beside the validation part of each of `paths`.")
+      .Changes(Effect::kNone)
+      .IfUnset("none")
+      .KnownAs("valid_data_path valid_paths val_paths eval_paths");
+  Add("data.eval_mode", data.eval_mode,
+      "`per-source` gives each dataset a loss, always on the same samples. `blend` gives one loss, on the "
+      "next samples of the training blend, as Megatron-LM does.")
+      .Changes(Effect::kNone)
+      .OneOf("per-source blend")
+      .Default("per-source")
+      .Needs({"`data.paths` or `data.validation_paths`", {"data.paths", "data.validation_paths"}, [&data] {
+                return !data.paths.empty() || !data.validation_paths.empty();
+              }});
   Add("data.order", data.order, "`cyclic` shuffles each split's samples once more, across its epochs.")
       .OneOf("single cyclic")
       .Default("single")

@@ -1,6 +1,7 @@
 #include "compiler/config/plan_settings.h"
 
 #include <algorithm>
+#include <set>
 
 #include "compiler/config/captured_layers.h"
 #include "compiler/config/run_length.h"
@@ -104,8 +105,21 @@ void FillOptimizer(const Spec& spec, pb::Optimizer& optimizer) {
     FillLossScale(spec.optimizer.loss_scale, *optimizer.mutable_loss_scale());
 }
 
-// The requests decide how many epochs are shuffled together, and so the sample order. They are
-// Megatron-LM's, which leave room for a last validation after the final step.
+// A dataset that is named twice has one loss.
+void ListEvaluated(const DataSpec& spec, pb::Data& data) {
+  for (const bool whole : {false, true}) {
+    std::set<std::string_view> seen;
+    for (const std::string& path : whole ? spec.validation_paths : spec.paths) {
+      if (!seen.insert(path).second) continue;
+      pb::Data::Evaluated& dataset = *data.add_evaluated();
+      dataset.set_path(path);
+      dataset.set_whole(whole);
+    }
+  }
+}
+
+// The requests decide how many epochs are shuffled together, and so the sample order. Those for the blend are
+// Megatron-LM's.
 void FillData(const Spec& spec, pb::Data& data) {
   for (const std::string& path : spec.data.paths) data.add_paths(path);
   for (const double weight : spec.data.weights) data.add_weights(weight);
@@ -116,11 +130,17 @@ void FillData(const Spec& spec, pb::Data& data) {
   if (spec.data.documents.Matter()) data.set_end_token(spec.data.documents.end_token);
 
   const int64_t steps = RunSteps(spec);
-  const int64_t evaluation = spec.train.eval_steps * spec.train.global_batch;
   data.add_requested_samples(std::max(NominalSamples(spec), SamplesIn(BatchPhases(spec, steps))));
-  data.add_requested_samples(spec.data.HasValidation() ? (steps / spec.train.eval_interval + 1) * evaluation
-                                                       : 0);
-  data.add_requested_samples(spec.data.HasTest() ? evaluation : 0);
+  if (spec.train.eval_steps > 0 && spec.data.eval_mode == EvalMode::kPerSource)
+    ListEvaluated(spec.data, data);
+  if (data.evaluated().empty()) {
+    data.add_requested_samples(spec.data.HasValidation() ? BlendValidationSamples(spec, steps) : 0);
+    data.add_requested_samples(spec.data.HasTest() ? spec.train.eval_steps * spec.train.global_batch : 0);
+    return;
+  }
+  const int64_t each = spec.train.eval_steps * RunningBatch(spec, spec.train.global_batch);
+  data.add_requested_samples(spec.data.HasValidation() || !spec.data.validation_paths.empty() ? each : 0);
+  data.add_requested_samples(spec.data.HasTest() ? each : 0);
 }
 
 void FillCheckpointing(const Spec& spec, pb::Checkpointing& checkpointing) {

@@ -86,6 +86,10 @@ int64_t SamplesIn(const std::vector<BatchPhase>& phases) {
   return samples;
 }
 
+int64_t BlendValidationSamples(const Spec& spec, int64_t steps) {
+  return (steps / spec.train.eval_interval + 1) * spec.train.eval_steps * spec.train.global_batch;
+}
+
 RateLandmarks FindRateLandmarks(const Spec& spec) {
   const OptimizerSpec& rate = spec.optimizer;
   const int64_t length = rate.decay_samples + StepsToSamples(spec, rate.decay_steps);

@@ -33,6 +33,10 @@ std::vector<BatchPhase> BatchPhases(const Spec& spec, int64_t steps);
 
 int64_t SamplesIn(const std::vector<BatchPhase>& phases);
 
+// What Megatron-LM asks of the validation split for a run of so many steps. It leaves room for one more
+// validation after the last.
+int64_t BlendValidationSamples(const Spec& spec, int64_t steps);
+
 // In samples trained on.
 struct RateLandmarks {
   double warmup_end = 0;

@@ -276,11 +276,14 @@ struct DocumentSpec {
 };
 
 enum class SampleOrder : uint8_t { kSingle, kCyclic };
+enum class EvalMode : uint8_t { kPerSource, kBlend };
 
 struct DataSpec {
   std::vector<std::string> paths;
   std::vector<double> weights;
   std::vector<double> split;
+  std::vector<std::string> validation_paths;
+  EvalMode eval_mode{};
   bool synthetic = false;
   SampleOrder order{};
   std::string cache_dir;
@@ -290,6 +293,9 @@ struct DataSpec {
   double Share(size_t part) const { return part < split.size() ? split[part] : 0; }
   bool HasValidation() const { return Share(1) > 0; }
   bool HasTest() const { return Share(2) > 0; }
+  int64_t ValidationSources() const {
+    return std::ssize(validation_paths) + (HasValidation() ? std::ssize(paths) : 0);
+  }
 };
 
 struct CheckpointSpec {

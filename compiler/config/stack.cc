@@ -6,6 +6,7 @@
 #include <ranges>
 #include <utility>
 
+#include "compiler/config/phase_tables.h"
 #include "compiler/config/sources.h"
 #include "compiler/config/text.h"
 #include "compiler/config/values.h"
@@ -48,6 +49,9 @@ class Chain {
       entries.erase(found);
     }
     const int precedence = -static_cast<int>(layers_.size());
+    PhaseTables& phases = phases_.emplace_back(TakePhaseTables(table_, *document, diagnostics_));
+    for (PhaseLayer& phase : phases.own)
+      phase.changes = Stamped(std::move(phase.changes), *source, precedence);
     layers_.push_back(Stamped(ReadLayer(table_, *document, "", diagnostics_), *source, precedence));
     sources_.push_back(*source);
     if (!parent) return !HasStrayExtends(document->root, /*top=*/true);
@@ -58,6 +62,7 @@ class Chain {
   Stack Merge() const {
     Stack stack{.name = sources_.front().stem};
     for (const Layer& layer : layers_ | std::views::reverse) Overlay(table_, layer, stack.merged);
+    for (const PhaseTables& phases : phases_ | std::views::reverse) AddPhases(table_, phases, stack.phases);
     for (const Source& source : sources_) stack.files.push_back(source.path);
     stack.merged.tables[""] = {.file = sources_.front().label};
     return stack;
@@ -107,6 +112,7 @@ class Chain {
   Diagnostics& diagnostics_;
   std::vector<Source> sources_;
   std::vector<Layer> layers_;
+  std::vector<PhaseTables> phases_;
 };
 
 bool DescribesSite(const std::string& key) {
@@ -163,7 +169,8 @@ std::optional<Stack> ReadStack(const KeyTable& table, const std::string& name,
   Stack stack = complete ? chain.Merge() : Stack{};
   bool understood = true;
   for (const std::string& assignment : overrides) {
-    ApplyOverride(table, assignment, stack, diagnostics);
+    // The phases of a config that could not be read are unknown.
+    if (complete || !assignment.starts_with("phase.")) ApplyOverride(table, assignment, stack, diagnostics);
     understood = understood && assignment.find('=') != std::string::npos;
   }
   if (!complete || !understood) return std::nullopt;
@@ -173,10 +180,12 @@ std::optional<Stack> ReadStack(const KeyTable& table, const std::string& name,
 
 void ApplyOverride(const KeyTable& table, const std::string& assignment, Stack& stack,
                    Diagnostics& diagnostics) {
-  Layer layer = ReadOverride(table, assignment, diagnostics);
+  const auto [target, own] = FindOverridden(assignment, stack, diagnostics);
+  if (target == nullptr) return;
+  Layer layer = ReadOverride(table, own, diagnostics);
   for (auto& [key, setting] : layer.settings) setting.precedence = kOverridePrecedence;
   layer.tables.clear();
-  Overlay(table, layer, stack.merged);
+  Overlay(table, layer, *target);
 }
 
 }  // namespace mplan

@@ -96,6 +96,8 @@ KeyList Guess(const KeyTable& table, std::string_view parent, std::string_view l
 
 std::string FallbackHint(const KeyTable& table, std::string_view parent, std::string_view leaf) {
   if (parent.empty() && Nearest(leaf, {"extends"})) return "did you mean `extends`?";
+  if (parent.empty() && Nearest(leaf, {"phase"}))
+    return "a phase starts with the line `[[phase]]`, in a config";
   KeyList members = KeysWhere(table, [parent](const Key& key) { return TableOf(key.name) == parent; });
   for (const std::string& inner : table.Tables()) {
     if (TableOf(inner) == parent) members.push_back(inner);

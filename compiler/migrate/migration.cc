@@ -83,6 +83,9 @@ Settings FindAdditions(const format1::Plan& stored, Config config) {
   Spec& spec = config.spec;
   Settings additions;
   if (OwesPadToken(stored, spec)) additions["model.pad_token"] = -1;
+  // A release without the key validated on the blend, and the run's losses should stay comparable.
+  if (!config.origins.contains("data.eval_mode") && !config.settings.data().evaluated().empty())
+    additions["data.eval_mode"] = "blend";
 
   pb::Plan plan = Compile(config);
   // Another balance would move memory between the ranks, and the run might no longer fit.

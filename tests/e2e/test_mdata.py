@@ -473,6 +473,7 @@ def test_samples_are_megatrons():
         [data]
         paths = ["${CORPUS}"]
         split = [949, 50, 1]
+        eval_mode = "blend"
         """
     )
     subprocess.run([BIN / "mplan", "compile", "run.toml", "-o", "plan.pb"], check=True)

@@ -100,6 +100,16 @@ TEST(Migration, AFineTuneGoesOnTrainingThePaddingRow) {
   EXPECT_THAT(Migrate(stored).additions(), IsEmpty());
 }
 
+TEST(Migration, ValidationGoesOnInTheBlend) {
+  format1::Plan stored = Stored("data.paths=a,b train.eval_steps=5");
+  nlohmann::json config = nlohmann::json::parse(stored.config_json());
+  config["data"].erase("eval_mode");
+  stored.set_config_json(config.dump());
+  const Migration migration = Migrate(stored);
+  EXPECT_THAT(migration.additions(), ElementsAre(R"(data.eval_mode = "blend")"));
+  EXPECT_THAT(ConfigOf(migration).settings.data().evaluated(), IsEmpty());
+}
+
 TEST(Migration, TheStagesKeepTheirLayers) {
   const auto additions = [](uint32_t first_stage) {
     format1::Plan stored = Stored("model.layers=6 cluster.gpus_per_node=2 parallel.pipeline=2");

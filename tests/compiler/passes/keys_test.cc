@@ -212,7 +212,9 @@ void AddRun(std::vector<Case>& cases) {
       {{"initial", "1024"}, {"minimum", "2"}, {"window", "10"}, {"hysteresis", "1"}, {"fixed", "8"}});
 
   Add(cases, "data.paths=a,b", "data", {{"paths", "a,c"}, {"weights", "1,2"}, {"split", "8,1,1"}});
-  Add(cases, "data.paths=a", "data", {{"order", "cyclic"}, {"cache_dir", "orders"}});
+  Add(cases, "data.paths=a", "data",
+      {{"order", "cyclic"}, {"cache_dir", "orders"}, {"validation_paths", "b"}});
+  Add(cases, "data.paths=a", "data", {{"eval_mode", "blend"}});
   Add(cases, "train.steps=1e10", "data", {{"synthetic", "true"}});
   Add(cases, "data.documents.end_token=1 data.documents.mask_end_loss=true", "data.documents",
       {{"end_token", "2"},
