@@ -17,7 +17,8 @@ struct Recipe {
   bool checks_passes = false;  // Runs CheckModule after each.
 };
 
-// The plan of a valid config, whether or not it fits its GPUs. It has not been verified yet.
+// The plan of a valid config, whether or not it fits its GPUs. It has not been verified yet. Of a config
+// with phases, it is that phase alone.
 pb::Plan Compile(const Config& config, const Recipe& recipe = {});
 
 std::vector<std::string> PassNames();

@@ -7,6 +7,7 @@
 
 #include "compiler/compile.h"
 #include "compiler/cost/memory.h"
+#include "schema/phases.h"
 #include "support/units.h"
 
 namespace mplan {
@@ -93,16 +94,21 @@ Ladder CombinedChanges(const Spec& spec) {
   return ladder;
 }
 
-void AddFirstThatFits(const ConfigSource& source, const Spec& spec, const Ladder& ladder,
+void AddFirstThatFits(const ConfigSource& source, const Config& refused, const Ladder& ladder,
                       std::vector<std::string>& hints) {
-  for (const Change& change : ladder) {
+  const pb::Phase& phase = refused.settings.phase();
+  for (Change change : ladder) {
+    for (std::string& setting : change) {
+      if (phase.index() > 0 && !setting.starts_with("cluster."))
+        setting = fmt::format("phase.{}.{}", phase.names(static_cast<int>(phase.index())), setting);
+    }
     ConfigSource changed = source;
     changed.overrides.insert(changed.overrides.end(), change.begin(), change.end());
     Diagnostics ignored;
     const std::optional<Config> config = LoadConfig(changed, ignored);
     // With `experts_per_rank`, another layout may be another model.
-    if (!config || config->spec.model.moe.experts != spec.model.moe.experts) continue;
-    const pb::Plan plan = Compile(*config);
+    if (!config || config->spec.model.moe.experts != refused.spec.model.moe.experts) continue;
+    const pb::Plan plan = Compile(*PhasesOf(*config).at(phase.index()));
     if (!FitsWithMargin(plan)) continue;
     hints.push_back(
         fmt::format("`--set {}` fits, in {}", fmt::join(change, " --set "), FormatBytes(NeededBytes(plan))));
@@ -116,18 +122,18 @@ void AddFirstThatFits(const ConfigSource& source, const Spec& spec, const Ladder
 
 Diagnostic DoesNotFit(const ConfigSource& source, const Config& config, const pb::Plan& plan) {
   const pb::Program& fullest = FullestProgram(plan);
-  Diagnostic refusal{
-      .location = Locate(config.origins, ""),
-      .code = "out-of-memory",
-      .message = fmt::format("the run needs {} on a GPU that has {}", FormatBytes(NeededBytes(plan)),
-                             FormatBytes(static_cast<int64_t>(plan.device_bytes())))};
+  Diagnostic refusal{.location = Locate(config.origins, ""),
+                     .code = "out-of-memory",
+                     .message = fmt::format("{} needs {} on a GPU that has {}",
+                                            plan.has_phase() ? DescribePhase(plan.phase()) : "the run",
+                                            FormatBytes(NeededBytes(plan)),
+                                            FormatBytes(static_cast<int64_t>(plan.device_bytes())))};
   refusal.notes.push_back(fmt::format(
       "{} holds {}, beside a reserve of {}", plan.programs_size() > 1 ? fullest.name() : "each GPU",
       Describe(MeasureArena(fullest)), FormatBytes(static_cast<int64_t>(plan.reserve_bytes()))));
   for (const Ladder& ladder : SingleChanges(config.spec))
-    AddFirstThatFits(source, config.spec, ladder, refusal.hints);
-  if (refusal.hints.empty())
-    AddFirstThatFits(source, config.spec, CombinedChanges(config.spec), refusal.hints);
+    AddFirstThatFits(source, config, ladder, refusal.hints);
+  if (refusal.hints.empty()) AddFirstThatFits(source, config, CombinedChanges(config.spec), refusal.hints);
   if (refusal.hints.empty())
     refusal.hints.emplace_back(
         "no nearby layout fits; choose a `cluster.profile` with larger GPUs, or a smaller model");
