@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "compiler/cli/check_formats.h"
@@ -12,10 +13,13 @@
 #include "compiler/config/text.h"
 #include "compiler/cost/memory.h"
 #include "compiler/ir/print.h"
+#include "compiler/report/phases.h"
 #include "compiler/report/report.h"
 #include "schema/hugging_face/config.h"
 #include "schema/output_file.h"
+#include "schema/phases.h"
 #include "schema/plan_file.h"
+#include "schema/schedule.h"
 #include "schema/segments.h"
 #include "support/error.h"
 #include "support/units.h"
@@ -48,6 +52,19 @@ std::optional<pb::Plan> Check(const ConfigSource& source, Diagnostics& diagnosti
   return input->RunnablePlan(diagnostics);
 }
 
+void PrintPass(const std::string& name, const pb::Plan& run) {
+  int64_t fullest = 0;
+  std::string phases;
+  for (const pb::Plan* plan : PhasesOf(run)) {
+    fullest = std::max(fullest, NeededBytes(*plan));
+    if (!plan->has_phase()) continue;
+    phases += fmt::format("  {}: {} steps, {}\n", DescribePhase(plan->phase()),
+                          FormatCount(TotalSteps(plan->training())), FormatBytes(NeededBytes(*plan)));
+  }
+  fmt::print("{}: ok, {} parameters, {} on the fullest GPU\n{}", name, FormatCount(CountParameters(run)),
+             FormatBytes(fullest), phases);
+}
+
 }  // namespace
 
 void PrintDiagnostics(const Diagnostics& diagnostics) {
@@ -73,7 +90,8 @@ int RunCompile(const ConfigSource& source, const std::string& output, bool force
   } else {
     SavePlan(*plan, output);
   }
-  fmt::print(is_piped ? stderr : stdout, "{}  plan    {}, verified\n", Summarise(*plan), output);
+  fmt::print(is_piped ? stderr : stdout, "{}  plan    {}, verified\n", ForEachPhase(*plan, Summarise),
+             output);
   return 0;
 }
 
@@ -89,13 +107,10 @@ int RunCheck(const std::vector<std::string>& configs, const std::vector<std::str
     }
     const bool passes = plan && !HasErrors(result.diagnostics);
     all_pass &= passes;
-    if (passes) result.export_refusal = ExportRefusal(*plan);
+    if (passes) result.export_refusal = ExportRefusal(*PhasesOf(*plan).back());
     if (format != "text") continue;
     PrintDiagnostics(result.diagnostics);
-    if (passes) {
-      fmt::print("{}: ok, {} parameters, {} on the fullest GPU\n", name, FormatCount(CountParameters(*plan)),
-                 FormatBytes(NeededBytes(*plan)));
-    }
+    if (passes) PrintPass(name, *plan);
     if (!result.export_refusal.empty()) fmt::print(stderr, "{}: note: {}\n", name, result.export_refusal);
   }
   if (format == "json") fmt::print("{}", AsJson(results));
@@ -116,14 +131,18 @@ int RunDump(const ConfigSource& source, const std::string& after_pass) {
   if (after_pass.empty()) {
     const std::optional<pb::Plan> plan = input.Plan(diagnostics);
     PrintDiagnostics(diagnostics);
-    if (plan) fmt::print("{}", Print(*plan));
+    if (plan) fmt::print("{}", ForEachPhase(*plan, [](const pb::Plan& phase) { return Print(phase); }));
     return plan ? 0 : kExitFailed;
   }
   if (input.is_compiled()) throw Error("{} is a compiled plan; --after needs its config", source.name);
   const std::optional<Config> config = input.LoadConfig(diagnostics);
   PrintDiagnostics(diagnostics);
-  if (config) fmt::print("{}", PrintAfter(*config, after_pass));
-  return config ? 0 : kExitFailed;
+  if (!config) return kExitFailed;
+  for (const Config* phase : PhasesOf(*config)) {
+    if (phase->settings.has_phase()) fmt::print("== {} ==\n", DescribePhase(phase->settings.phase()));
+    fmt::print("{}", PrintAfter(*phase, after_pass));
+  }
+  return 0;
 }
 
 void PrintJobScript(const pb::Plan& plan, ScriptOptions options) {

@@ -2,8 +2,10 @@
 
 #include "compiler/cli/commands.h"
 #include "compiler/cli/planning.h"
+#include "compiler/report/phases.h"
 #include "compiler/report/report.h"
 #include "schema/output_file.h"
+#include "schema/phases.h"
 #include "support/error.h"
 #include "support/files.h"
 
@@ -15,8 +17,14 @@ int RunExplain(const ConfigSource& source, const ExplainOptions& options) {
   RequireDistinct(page, trace);
   RequireReplaceable(page, Seal::kPage);
   RequireReplaceable(trace, Seal::kPredictedTrace);
-  const std::optional<pb::Plan> plan = LoadVerified(source);
+  std::optional<pb::Plan> plan = LoadVerified(source);
   if (!plan) return kExitFailed;
+  if (!options.phase.empty() || !options.html.empty() || !options.trace.empty())
+    plan = OnePhase(*plan, options.phase, options.html.empty() ? "--trace" : "--html");
+  if (plan->has_phase()) {
+    fmt::print("{}", options.as_json ? ExplainPhasesAsJson(*plan) : ExplainPhases(*plan));
+    return 0;
+  }
   const Prediction prediction = Predict(*plan);
   if (!options.html.empty()) SaveFile(Sealed(ExplainAsHtml(*plan, prediction), Seal::kPage), page.path);
   if (!options.trace.empty())
@@ -35,7 +43,7 @@ int RunDiff(const ConfigSource& first, const std::string& second) {
   const std::optional<pb::Plan> after =
       LoadVerified({.name = second.empty() ? first.name : second, .overrides = first.overrides});
   if (!before || !after) return kExitFailed;
-  fmt::print("{}", Compare(*before, *after));
+  fmt::print("{}", ComparePhases(*before, *after));
   return 0;
 }
 

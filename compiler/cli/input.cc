@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <map>
+#include <set>
 #include <utility>
 
 #include "compiler/compile.h"
@@ -11,14 +14,16 @@
 #include "compiler/optim/bad_pattern.h"
 #include "compiler/too_large.h"
 #include "compiler/verify/verify.h"
+#include "schema/phases.h"
 #include "schema/plan_file.h"
+#include "schema/segments.h"
 #include "support/error.h"
 #include "support/units.h"
 
 namespace mplan {
 namespace {
 
-std::optional<pb::Plan> CompileVerified(const Config& config, Diagnostics& diagnostics) {
+std::optional<pb::Plan> CompilePhase(const Config& config, Diagnostics& diagnostics) {
   pb::Plan plan;
   try {
     plan = Compile(config);
@@ -38,6 +43,46 @@ std::optional<pb::Plan> CompileVerified(const Config& config, Diagnostics& diagn
                 plan.name(), error.what());
   }
   return plan;
+}
+
+// What a checkpoint holds: by parameter, its shape and the names of its state.
+std::map<std::string, std::string> StoredState(const pb::Plan& plan) {
+  std::map<std::string, std::string> stored;
+  ForEachHeldParameter(
+      plan, [&](const pb::Parameter& parameter, const pb::Program&, const pb::Bucket& bucket) {
+        std::set<std::string> names;
+        for (const pb::State& state : bucket.state()) names.insert(state.name());
+        stored[parameter.name()] =
+            fmt::format("{} {} {}", parameter.rows(), parameter.cols(), fmt::join(names, " "));
+      });
+  return stored;
+}
+
+// The keys that are known to do so have been refused by name. This is for the rest.
+void RequireSameState(const pb::Plan& first, const Config& config, const pb::Plan& plan,
+                      Diagnostics& diagnostics) {
+  const std::map<std::string, std::string> before = StoredState(first);
+  const std::map<std::string, std::string> after = StoredState(plan);
+  const auto [one, other] = std::ranges::mismatch(before, after);
+  if (one == before.end() && other == after.end()) return;
+  diagnostics.push_back(
+      {.location = Locate(config.origins, ""),
+       .code = "not-in-phase",
+       .message = fmt::format("{} could not go on from the one before: it gives `{}` another "
+                              "shape or other optimizer state",
+                              DescribePhase(plan.phase()), (one != before.end() ? one : other)->first)});
+}
+
+std::optional<pb::Plan> CompileVerified(const Config& config, Diagnostics& diagnostics) {
+  std::optional<pb::Plan> run = CompilePhase(config, diagnostics);
+  if (!run) return std::nullopt;
+  for (const Config& later : config.later_phases) {
+    std::optional<pb::Plan> plan = CompilePhase(later, diagnostics);
+    if (!plan) return std::nullopt;
+    RequireSameState(*run, later, *plan, diagnostics);
+    *run->add_later_phases() = *std::move(plan);
+  }
+  return HasErrors(diagnostics) ? std::nullopt : std::move(run);
 }
 
 }  // namespace
@@ -75,12 +120,16 @@ std::optional<pb::Plan> Input::Plan(Diagnostics& diagnostics) const {
 }
 
 std::optional<pb::Plan> Input::VerifiedPlan(Diagnostics& diagnostics) const {
-  try {
-    if (plan_) Verify(*plan_);
-  } catch (const Error& error) {
-    throw Error("{} is not safe to run: {}", given_.name, error.what());
+  if (!plan_) return Plan(diagnostics);
+  for (const pb::Plan* phase : PhasesOf(*plan_)) {
+    try {
+      Verify(*phase);
+    } catch (const Error& error) {
+      throw Error("{} is not safe to run: {}{}", given_.name,
+                  phase->has_phase() ? "in " + DescribePhase(phase->phase()) + ", " : "", error.what());
+    }
   }
-  return Plan(diagnostics);
+  return plan_;
 }
 
 std::optional<pb::Plan> Input::RunnablePlan(Diagnostics& diagnostics) const {
@@ -89,8 +138,12 @@ std::optional<pb::Plan> Input::RunnablePlan(Diagnostics& diagnostics) const {
   if (!config) return std::nullopt;
   std::optional<pb::Plan> plan = CompileVerified(*config, diagnostics);
   if (!plan) return std::nullopt;
-  const bool fits = Fits(*plan);
-  if (!fits) diagnostics.push_back(RefuseSize(*config, *plan));
+  bool fits = true;
+  for (const pb::Plan* phase : PhasesOf(*plan)) {
+    if (Fits(*phase)) continue;
+    fits = false;
+    diagnostics.push_back(RefuseSize(*PhasesOf(*config).at(phase->phase().index()), *phase));
+  }
   // A run that cannot start costs nothing.
   if (const auto doubt = fits ? ReviewIntent(*config, *plan) : std::nullopt) diagnostics.push_back(*doubt);
   return HasErrors(diagnostics) ? std::nullopt : std::move(plan);

@@ -39,6 +39,8 @@ void SetUpExplain(CLI::App& command, const ConfigSource& source, int& status) {
   command.add_option("--html", options->html, "Also write a page with charts")->type_name("FILE");
   command.add_option("--trace", options->trace, "Also write the simulated step, for Perfetto")
       ->type_name("FILE");
+  command.add_option("--phase", options->phase, "Show only this phase, by its name or number")
+      ->type_name("NAME");
   AddForce(command, options->force);
   command.callback([&source, &status, options] { status = RunExplain(source, *options); });
 }

@@ -12,6 +12,7 @@ struct ExplainOptions {
   bool as_json = false;
   std::string html;  // Files to write, if not empty.
   std::string trace;
+  std::string phase;  // The only one to show, if not empty.
   bool force = false;
 };
 

@@ -51,6 +51,18 @@ void RequireOutput(const ConfigSource& source, const Output& output) {
   if (!exists(output.path, ignored)) RequireWritableFolder("config", output.path);
 }
 
+// A written winner would lack the other phases, and they inherit from the one that is tuned.
+void RefusePhases(const ConfigSource& source) {
+  const KeyTable table;
+  Diagnostics ignored;
+  const std::optional<Stack> stack = ReadStack(table, source.name, source.overrides, ignored, source.text);
+  if (!stack || stack->phases.empty()) return;
+  throw Error(
+      "{} has phases, the second at {}, and tune searches one layout. Tune a config that extends it with "
+      "`phase = []`, with --set for a later phase's keys, and copy each winner's keys into its phase",
+      source.name, FormatPlace(stack->phases.front().location));
+}
+
 // What a refused config asks for, if another layout might put it right.
 std::optional<Spec> SpecBehindLayoutFaults(const ConfigSource& source, const Diagnostics& diagnostics) {
   constexpr std::array<std::string_view, 5> kLayoutFaults = {"gpu-count", "uneven-split", "batch-size",
@@ -227,6 +239,7 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
   std::error_code ignored;
   if (std::filesystem::is_fifo(source.name, ignored))
     throw Error("{} is a pipe, and tune reads its config many times; save it to a file", source.name);
+  RefusePhases(source);
   if (!options.output.empty()) RequireOutput(source, {"-o", options.output, options.force});
   Diagnostics diagnostics;
   const std::optional<Config> config = LoadConfig(source, diagnostics);

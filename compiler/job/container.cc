@@ -1,6 +1,7 @@
 #include "compiler/job/container.h"
 
 #include "compiler/job/shell.h"
+#include "schema/phases.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -166,7 +167,7 @@ std::string PrepareContainer(const pb::Plan& plan, const ScriptOptions& options)
     text += Call("writes", folder);
   for (const std::string& weights : {saves.init_from(), saves.branch_from()})
     text += Call("reads_weights", weights);
-  for (const std::string& dataset : plan.data().paths()) text += Call("reads_dataset", dataset);
+  for (const std::string& dataset : DatasetPaths(plan)) text += Call("reads_dataset", dataset);
   text += kFinishMounts;
   // Apptainer shows the node's /dev as it is.
   if (plan.job().container_runtime() == "pyxis") text += kExposeInfiniband;

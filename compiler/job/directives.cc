@@ -8,6 +8,7 @@
 #include "compiler/config/text.h"
 #include "compiler/job/shell.h"
 #include "schema/host_memory.h"
+#include "schema/phases.h"
 #include "schema/rank.h"
 #include "support/error.h"
 #include "support/units.h"
@@ -177,13 +178,16 @@ int64_t LimitSeconds(const std::string& limit) {
 std::string Directives(const pb::Plan& plan, const ScriptOptions& options) {
   const uint32_t per_node = plan.placement().gpus_per_node();
   const uint32_t cores = plan.job().cpus_per_task();
+  int64_t memory_mib = 0;
+  for (const pb::Plan* phase : PhasesOf(plan))
+    memory_mib = std::max(memory_mib, MemoryMib(*phase, !options.no_gpus));
   const Request request{.job = plan.job(),
                         .saves = plan.checkpointing(),
                         .name = JobName(plan.name()),
                         .nodes = WorldSize(plan) / per_node,
                         .ranks_per_node = per_node,
                         .cores_per_rank = cores > 0 || options.no_gpus ? cores : kDefaultCoresPerGpu,
-                        .memory_mib = MemoryMib(plan, !options.no_gpus),
+                        .memory_mib = memory_mib,
                         .has_gpus = !options.no_gpus};
   if (options.scheduler == "pbs") return ForPbs(request);
   return options.scheduler == "cobalt" ? ForCobalt(request) : ForSlurm(request);

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "schema/output_file.h"
+#include "schema/phases.h"
 #include "schema/plan_file.h"
 #include "schema/secrets.h"
 #include "support/error.h"
@@ -25,7 +26,10 @@ bool CanHoldCopies(const fs::path& folder) {
 }  // namespace
 
 PlanCopy CopyForJob(pb::Plan plan, const fs::path& folder) {
-  for (std::string& assignment : *plan.mutable_job()->mutable_environment()) assignment = Masked(assignment);
+  for (pb::Plan* phase : PhasesOf(&plan)) {
+    for (std::string& assignment : *phase->mutable_job()->mutable_environment())
+      assignment = Masked(assignment);
+  }
   PlanCopy copy{.bytes = EncodePlan(plan)};
   copy.path = (CanHoldCopies(folder) ? folder : fs::current_path()) / kFolderName /
               fmt::format("{:016x}.pb", Hash(copy.bytes));

@@ -8,6 +8,7 @@
 #include "compiler/job/container.h"
 #include "compiler/job/directives.h"
 #include "compiler/job/shell.h"
+#include "schema/phases.h"
 #include "schema/rank.h"
 #include "schema/secrets.h"
 #include "support/error.h"
@@ -228,10 +229,10 @@ Words PassedOn(const pb::Plan& plan) {
   names.merge(PathVariables(plan.checkpointing().dir()));
   names.merge(PathVariables(plan.checkpointing().init_from()));
   names.merge(PathVariables(plan.checkpointing().branch_from()));
-  names.merge(PathVariables(plan.data().cache_dir()));
+  for (const pb::Plan* phase : PhasesOf(plan)) names.merge(PathVariables(phase->data().cache_dir()));
   names.merge(PathVariables(plan.capture().dir()));
   names.merge(PathVariables(plan.capture().spool_dir()));
-  for (const std::string& path : plan.data().paths()) names.merge(PathVariables(path));
+  for (const std::string& path : DatasetPaths(plan)) names.merge(PathVariables(path));
   for (const std::string& assignment : plan.job().environment()) {
     names.insert(VariableName(assignment));
     if (HasContainer(plan.job())) names.insert(std::string(kSecondName) + VariableName(assignment));
