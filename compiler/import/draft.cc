@@ -106,6 +106,10 @@ Draft::Text Draft::Write(const std::vector<std::string>& heading) const {
                        : fmt::format("{:<30}  # {}\n", line, Printable(entry.reason.comment));
     }
   }
+  for (const auto& [samples, batch] : batch_phases_) {
+    text.keys[static_cast<int>(std::ranges::count(text.toml, '\n')) + 1] = "train.global_batch";
+    text.toml += fmt::format("\n[[phase]]\ntrain.samples = {}\ntrain.global_batch = {}\n", samples, batch);
+  }
   return text;
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "compiler/config/keys.h"
@@ -25,6 +26,8 @@ class Draft {
   // Reads the text as `--set` would, and reports a fault at the reason's place.
   void Parse(const std::string& key, const std::string& text, const Reason& reason);
   void Set(const std::string& key, Value value, const Reason& reason);
+  // A `[[phase]]` with another batch. Its faults are placed where `train.global_batch` came from.
+  void AddBatchPhase(int64_t samples, int64_t batch) { batch_phases_.emplace_back(samples, batch); }
   void Erase(const std::string& key);
   void EraseRivals(const std::string& key);
 
@@ -52,6 +55,7 @@ class Draft {
   Session& session_;
   KeyTable table_;
   std::map<std::string, Entry> entries_;
+  std::vector<std::pair<int64_t, int64_t>> batch_phases_;
 };
 
 // As a string of TOML, or of JSON.

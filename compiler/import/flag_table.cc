@@ -154,6 +154,8 @@ constexpr FlagRow kRows[] = {
     Copy("global-batch-size=", "train.global_batch"),
     Switch("decrease-batch-size-if-needed", "train.round_batch_down", "true"),
     Derive("rampup-batch-size*", "train.ramp_up", "Megatron-LM of 2026 ignores it."),
+    Derive("step-batch-size-schedule*", "train.global_batch",
+           "Each later batch becomes a `[[phase]]`. Needs `--train-samples`."),
     Switch("fp16", "train.precision", "fp16", "fp32"),
     Switch("bf16", "train.precision", "bf16", "fp32"),
     Derive("fp8-format= fp8-hybrid fp8-e4m3", "train.precision",
@@ -355,7 +357,6 @@ constexpr FlagRow kRows[] = {
                     "another router")),
     Unsupported("weight-decay-incr-style=constant no-weight-decay-cond-type= apply-wd-to-qk-layernorm",
                 "another rule of weight decay"),
-    Unsupported("step-batch-size-schedule*", "a batch size in steps; `[train.ramp_up]` grows it evenly"),
     Unsupported("fim-data fim-rate=0 goldfish-loss sft skip-train freeze-all-layers "
                 "logits-load-dir= logits-save-dir= perform-rl-step",
                 "another objective"),

@@ -154,6 +154,7 @@ std::optional<std::string> ImportConfig(Session& session) {
     TranslateOptimizer(run);
     if (session.report.has_errors()) return std::nullopt;
     TranslateTraining(run);
+    TranslateBatchSchedule(run);
     TranslateFiles(run);
     TranslateCapture(run);
     TranslateJob(run);

@@ -54,6 +54,7 @@ void TranslateDocuments(const Translation& run);
 void TranslateFp8(const Translation& run);
 void TranslateOptimizer(const Translation& run);
 void TranslateTraining(const Translation& run);
+void TranslateBatchSchedule(const Translation& run);
 void TranslateFiles(const Translation& run);
 void TranslateCapture(const Translation& run);
 void TranslateJob(const Translation& run);

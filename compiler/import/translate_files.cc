@@ -69,6 +69,10 @@ void TranslateData(const Translation& run) {
     run.Warn("", "no-data", "the launch names no data, so this config trains on random tokens",
              {"set `data.paths`"});
   }
+  if (run.draft.Has("data.paths") && run.draft.Integer("train.eval_steps") > 0 &&
+      !run.draft.Has("data.validation_paths"))
+    run.draft.Parse("data.eval_mode", "blend",
+                    run.Because("", "Megatron's. Without it, each dataset has a loss"));
   if (run.flags.Has("mock-data") && !run.draft.Has("data.paths"))
     run.draft.Set("data.synthetic", true, run.Because("mock-data"));
   if (const auto loader = run.Text("dataloader-type", "data.order"); loader && Folded(*loader) != "cyclic") {

@@ -252,8 +252,21 @@ def test_an_early_exit_and_the_null_tokenizers_last_token_are_warned_of(tmp_path
 
 def test_a_feature_is_refused_once(tmp_path):
     flags = "--goldfish-loss --goldfish-k 50 --goldfish-h 50"
-    errors = refusal(tmp_path, f"{LAUNCH} {flags} --step-batch-size-schedule 0:16 2B:32")
-    assert re.findall(r"error: (\S+)", errors) == ["`--goldfish-loss`", "`--step-batch-size-schedule`"]
+    errors = refusal(tmp_path, f"{LAUNCH} {flags} --iterations-to-skip 3 4")
+    assert re.findall(r"error: (\S+)", errors) == ["`--goldfish-loss`", "`--iterations-to-skip`"]
+
+
+def test_a_batch_schedule_becomes_phases(tmp_path):
+    launch = LAUNCH.replace("--global-batch-size 16 --train-iters 20", "--train-samples 100")
+    # At 32 tokens a sample, the thresholds are 10 and 31 samples, and the last lies beyond the run.
+    report, _ = imported(tmp_path, f"{launch} --step-batch-size-schedule '0:4 320:8,1K:16 1M:32'")
+    phases = [(phase["steps"], phase["config"]["train"]["global_batch"]) for phase in report["phases"]]
+    assert phases == [(3, 4), (3, 8), (4, 16)]
+    assert "TOKENS:BATCH" in refusal(tmp_path, f"{launch} --step-batch-size-schedule 5K:4 6K:8")
+    assert "gives the batch" in refusal(tmp_path, f"{LAUNCH} --step-batch-size-schedule 0:4 1K:8")
+    assert re.search(
+        r"run.sh:1:.*batch of 5", refusal(tmp_path, f"{launch} --step-batch-size-schedule 0:4 1K:5")
+    )
 
 
 def test_paths_keep_their_variables_and_their_folder(tmp_path):
