@@ -48,7 +48,9 @@ void ListKeys(const KeyTable& table, pb::Plan& plan) {
   static const KeyTable kUnset;
   for (size_t place = 0; place < table.keys().size(); ++place) {
     const Key& key = table.keys()[place];
-    const Value implied = key.default_value ? key.default_value() : kUnset.keys()[place].read();
+    Value implied = key.default_value ? key.default_value() : kUnset.keys()[place].read();
+    // A checkpoint from before the key has not changed just because the key is idle.
+    if (key.effect == Effect::kNone && IsIdle(key)) implied = key.value_otherwise.value_or(implied);
     pb::ConfigKey& listed = *plan.add_keys();
     listed.set_name(key.name);
     listed.set_effect(IsIdle(key) ? pb::ConfigKey::NONE : static_cast<pb::ConfigKey::Effect>(key.effect));
