@@ -18,6 +18,9 @@ inline constexpr std::string_view kIgnoredTotal = "ignored_tokens";
 inline constexpr std::string_view kRouterTotals = "router_totals";
 // f32 [1, n]: after a step, the global batch's sums of the losses in `Training.other_losses`.
 inline constexpr std::string_view kOtherLosses = "other_losses";
+// With `Logging.norms_interval`, f32 [layers + 2, 3]: after a step, MeasureUpdate's sums over all ranks. The
+// embedding has the first row, and all that follows the layers has the last.
+inline constexpr std::string_view kLayerSquares = "layer_squares";
 // With FP8, f32 [casts, 4]: an Fp8Scale for the input, weight and output gradient of each FP8 layer of the
 // model. Between steps it is the same on every rank.
 inline constexpr std::string_view kFp8Scales = "fp8_scales";

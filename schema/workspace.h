@@ -30,6 +30,10 @@ constexpr int64_t NormBackwardWorkspaceBytes(int64_t rows, int64_t cols) {
 
 inline constexpr int64_t kSumSquaresWorkspaceBytes = kMaxPartialSums * 8;
 
+// Of one run of MeasureUpdate.
+inline constexpr int64_t kRunPartialSums = 256;
+constexpr int64_t MeasureUpdateWorkspaceBytes(int64_t runs) { return runs * kRunPartialSums * 3 * 8; }
+
 constexpr int64_t EmbedBackwardWorkspaceBytes(int64_t rows) { return 32 * rows + kMiB; }
 
 // SortByExpert counts the kept and the dropped pairs of each expert in at most this many runs.

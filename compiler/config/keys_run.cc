@@ -366,6 +366,11 @@ void KeyTable::DeclareLog() {
       .Default(10)
       .Between(1, kMaxSteps)
       .KnownAs("log_interval logging_steps log_every");
+  Add("log.norms_interval", spec_.log.norms_interval,
+      "Updates from one record of each layer's gradient, weight and update norms to the next. 0: none.")
+      .Default(0)
+      .Between(0, kMaxSteps)
+      .KnownAs("log_params_norm");
   Add("log.tensorboard_dir", spec_.log.tensorboard_dir, "The folder for TensorBoard event files.")
       .KnownAs("tensorboard logging_dir");
 }

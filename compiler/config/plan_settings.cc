@@ -229,6 +229,7 @@ pb::Plan PlanSettings(const Spec& spec) {
   FillOptimizer(spec, *plan.mutable_optimizer());
   FillData(spec, *plan.mutable_data());
   plan.mutable_logging()->set_interval(spec.log.interval);
+  plan.mutable_logging()->set_norms_interval(spec.log.norms_interval);
   plan.mutable_logging()->set_tensorboard_dir(spec.log.tensorboard_dir);
   FillCheckpointing(spec, *plan.mutable_checkpointing());
   FillCapture(spec, plan);

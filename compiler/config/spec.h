@@ -311,6 +311,7 @@ struct CheckpointSpec {
 
 struct LogSpec {
   int64_t interval = 0;
+  int64_t norms_interval = 0;
   std::string tensorboard_dir;
 };
 

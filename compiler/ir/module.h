@@ -114,6 +114,7 @@ struct Weight {
   std::vector<pb::Piece> pieces;  // One after another. They get their offsets in a bucket.
   std::vector<bool> continues;    // For each piece: whether Muon takes it and the one before as one matrix.
   Treatment treatment;
+  int layer = 0;  // Of its first use.
   bool on_two_stages = false;
   TensorId value = kNoTensor;
   TensorId gradient = kNoTensor;

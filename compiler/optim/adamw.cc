@@ -20,11 +20,20 @@ Optimizer AdamW(const OptimizerSpec& spec, const Treatment& treatment) {
     op.set_beta2(spec.beta2);
     op.set_epsilon(spec.epsilon);
   };
+  const auto describe = [spec](pb::MeasureUpdate& op, const BucketShard& shard) {
+    op.set_exp_avg(shard.state.at(0));
+    op.set_exp_avg_sq(shard.state.at(1));
+    op.set_beta1(spec.beta1);
+    op.set_beta2(spec.beta2);
+    op.set_epsilon(spec.epsilon);
+  };
   // Checkpoints have these names for exp_avg and exp_avg_sq.
   return {.state = {{.name = "mean", .dtype = dtype}, {.name = "variance", .dtype = dtype}},
-          .update = update};
+          .update = update,
+          .describe = describe};
 }
 
 Rules<pb::AdamW> RulesOf(const pb::AdamW& op) { return Derived(op); }
+Rules<pb::MeasureUpdate> RulesOf(const pb::MeasureUpdate& op) { return Derived(op); }
 
 }  // namespace mplan

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <unordered_map>
 
 #include "compiler/config/parameter_rules.h"
 #include "compiler/config/text.h"
 #include "compiler/optim/bad_pattern.h"
 #include "compiler/optim/optimizer.h"
+#include "schema/operands.h"
 
 namespace mplan {
 namespace {
@@ -68,7 +70,13 @@ void TreatWeights(Module& module) {
   RequireMatches(module.plan, "optimizer.weight_decays", spec.weight_decays);
   if (spec.kind == OptimizerKind::kMuon)
     RequireMatches(module.plan, "optimizer.muon.exclude", spec.muon.exclude);
+  std::unordered_map<TensorId, int> layers;
+  for (const Instruction& instruction : module.stages.front().training.code) {
+    for (const Operand& operand : Operands(instruction.op))
+      layers.try_emplace(operand.tensor, instruction.layer);
+  }
   for (Weight& weight : module.weights) {
+    weight.layer = layers[weight.value];
     const std::string& first =
         module.plan.parameters(static_cast<int>(weight.pieces.front().parameter())).name();
     weight.treatment = TreatmentOf(spec, weight, first);

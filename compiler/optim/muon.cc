@@ -78,6 +78,7 @@ Optimizer Muon(const OptimizerSpec& spec, const Treatment& treatment) {
   return {
       .state = {{.name = "momentum", .dtype = spec.state_precision == Storage::kBf16 ? pb::BF16 : pb::F32}},
       .update = update,
+      .describe = [](pb::MeasureUpdate& op, const BucketShard& shard) { op.set_direction(shard.direction); },
       .direction = direction,
       .orthogonalize = orthogonalize};
 }

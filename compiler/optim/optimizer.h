@@ -29,6 +29,8 @@ struct BucketShard {
 struct Optimizer {
   std::vector<StateSpec> state;
   std::function<void(Builder&, const BucketShard&)> update;
+  // Tells a MeasureUpdate what the update will be. Without it, the weights stay out of the layers' norms.
+  std::function<void(pb::MeasureUpdate&, const BucketShard&)> describe;
   // Only an optimizer that works on whole matrices has these two. The first gives a value for each element of
   // the shard, and changes no state. Each matrix of those values then goes to one rank, for the second, which
   // gets its op with all but the mathematics filled in.
@@ -43,7 +45,7 @@ struct ParameterGroup {
   Optimizer optimizer;
 };
 
-// Gives each weight of a model its treatment. Throws a BadPattern.
+// Gives each weight of a model its treatment and its layer. Throws a BadPattern.
 void TreatWeights(Module& module);
 
 // One for each treatment.

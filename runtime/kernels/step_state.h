@@ -91,6 +91,11 @@ MPLAN_PORTABLE void AdjustLossScale(const UpdateRule& rule, bool overflow, StepS
   }
 }
 
+// Whether MeasureUpdate works on the step that has just been prepared.
+MPLAN_PORTABLE bool MeasuresNorms(const StepState& state, int64_t interval) {
+  return interval > 0 && state.skipped == 0 && state.updates % interval == 0;
+}
+
 // What a masked loss leaves its gradient too small by, since LossMultiplier counts every token.
 MPLAN_PORTABLE double CountedShare(const StepState& state, int64_t seq_length, double ignored) {
   const auto tokens = static_cast<double>(state.step_samples * seq_length);

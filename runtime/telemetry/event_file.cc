@@ -48,6 +48,17 @@ void AddRouting(ProtoFields& summary, const RoutingRecord& routing, bool skipped
   AddScalar(summary, "experts/dropped_fraction", routing.dropped_fraction);
   AddScalar(summary, "experts/load_max", routing.load_max);
   AddScalar(summary, "experts/load_min", routing.load_min);
+  if (routing.rank_load_max) AddScalar(summary, "experts/rank_load_max", *routing.rank_load_max);
+}
+
+void AddLayerNorms(ProtoFields& summary, const LayerNorms& norms) {
+  for (size_t row = 0; row < norms.weights.size(); ++row) {
+    std::string name = row == 0 ? "embedding" : fmt::format("layer_{}", row - 1);
+    if (row + 1 == norms.weights.size()) name = "head";
+    AddScalar(summary, "grad_norm/" + name, norms.gradients[row]);
+    AddScalar(summary, "weight_norm/" + name, norms.weights[row]);
+    AddScalar(summary, "update_norm/" + name, norms.updates[row]);
+  }
 }
 
 // TensorBoard reads a folder's files in order of their names, so the time comes first.
@@ -75,6 +86,7 @@ class EventFile final : public Reporter {
     AddScalar(summary, "train/consumed_tokens", static_cast<double>(record.consumed_tokens));
     if (record.loss_scale) AddScalar(summary, "train/loss_scale", *record.loss_scale);
     if (record.routing) AddRouting(summary, *record.routing, record.skipped);
+    if (record.layer_norms) AddLayerNorms(summary, *record.layer_norms);
     AddScalar(summary, "system/tokens_per_s", record.tokens_per_s);
     AddScalar(summary, "system/step_seconds", record.step_seconds);
     if (record.mfu) AddScalar(summary, "system/mfu", *record.mfu);

@@ -45,6 +45,11 @@ class MetricsFile final : public Reporter {
     if (record.mfu) object["mfu"] = *record.mfu;
     if (record.device_bytes) object["device_bytes"] = *record.device_bytes;
     for (const auto& [name, loss] : record.other_losses) object[name] = loss;
+    if (record.layer_norms) {
+      object["layer_grad_norms"] = record.layer_norms->gradients;
+      object["layer_weight_norms"] = record.layer_norms->weights;
+      object["layer_update_norms"] = record.layer_norms->updates;
+    }
     if (record.routing) AddRouting(object, *record.routing, record.step);
     Append(object);
   }
@@ -79,6 +84,7 @@ class MetricsFile final : public Reporter {
     object["dropped_fraction"] = routing.dropped_fraction;
     object["expert_load_max"] = routing.load_max;
     object["expert_load_min"] = routing.load_min;
+    if (routing.rank_load_max) object["expert_rank_load_max"] = *routing.rank_load_max;
     // A count for every expert is too much for every step.
     const bool ends_interval = interval_ > 0 && step % interval_ == 0;
     if (std::exchange(first_, false) || ends_interval || step >= steps_)

@@ -20,7 +20,15 @@ struct RoutingRecord {
   double dropped_fraction = 0;
   double load_max = 0;  // The busiest expert's pairs over an even share: the mean over layers.
   double load_min = 0;
+  std::optional<double> rank_load_max;              // Likewise the busiest rank's, with expert parallelism.
   std::vector<std::vector<int64_t>> expert_tokens;  // Pairs by layer and expert, dropped ones too.
+};
+
+// Each has one for the embedding, one for each layer, and one for all that follows them.
+struct LayerNorms {
+  std::vector<double> gradients;  // Before clipping.
+  std::vector<double> weights;    // Before the update.
+  std::vector<double> updates;
 };
 
 struct StepRecord {
@@ -38,6 +46,7 @@ struct StepRecord {
   std::optional<double> mfu;             // A fraction; unknown on the CPU.
   std::optional<int64_t> device_bytes;   // In use on this rank's GPU.
   std::optional<RoutingRecord> routing;  // With experts.
+  std::optional<LayerNorms> layer_norms;
   // By name, the means of the losses that training adds to the next token's, before their weights.
   std::map<std::string, double> other_losses;
 };

@@ -8,6 +8,7 @@
 #include "runtime/capture/recorder.h"
 #include "runtime/exec/await.h"
 #include "runtime/kernels/update_rule.h"
+#include "runtime/telemetry/layer_norms.h"
 #include "runtime/telemetry/routing.h"
 #include "schema/state.h"
 #include "support/error.h"
@@ -57,7 +58,8 @@ Stepper::Stepper(const Resources& run, bool stops_on_divergence)
       loss_total_(run_.executor[FindState(run_.rank.program(), kLossTotal)].As<float>()),
       ignored_total_(run_.executor[FindState(run_.rank.program(), kIgnoredTotal)].As<float>()),
       router_totals_(run_.executor[FindState(run_.rank.program(), kRouterTotals)]),
-      other_losses_(run_.executor[FindState(run_.rank.program(), kOtherLosses)]) {
+      other_losses_(run_.executor[FindState(run_.rank.program(), kOtherLosses)]),
+      layer_squares_(run_.executor[FindState(run_.rank.program(), kLayerSquares)]) {
   for (StepInFlight& in_flight : in_flight_) {
     in_flight = {.result = new (run_.device.AllocateHost(sizeof(PinnedResult))) PinnedResult,
                  .end = run_.device.MakeFence()};
@@ -65,6 +67,8 @@ Stepper::Stepper(const Resources& run, bool stops_on_divergence)
       in_flight.router_totals = reinterpret_cast<float*>(run_.device.AllocateHost(router_totals_.bytes()));
     if (other_losses_)
       in_flight.other_losses = reinterpret_cast<float*>(run_.device.AllocateHost(other_losses_.bytes()));
+    if (layer_squares_)
+      in_flight.layer_squares = reinterpret_cast<float*>(run_.device.AllocateHost(layer_squares_.bytes()));
   }
 }
 
@@ -113,6 +117,7 @@ void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
   run_.device.Copy(&in_flight.result->state, state_, sizeof(StepState));
   if (router_totals_) run_.device.Copy(in_flight.router_totals, router_totals_.data, router_totals_.bytes());
   if (other_losses_) run_.device.Copy(in_flight.other_losses, other_losses_.data, other_losses_.bytes());
+  if (layer_squares_) run_.device.Copy(in_flight.layer_squares, layer_squares_.data, layer_squares_.bytes());
   FetchLoss(*in_flight.result);
   in_flight.end->Record();
 }
@@ -182,7 +187,11 @@ StepRecord Stepper::RecordOf(int64_t step) {
   if (router_totals_) {
     record.routing = SummariseRouting(
         training_.routing(), {InFlight(step).router_totals, static_cast<size_t>(router_totals_.elements())},
-        tokens);
+        tokens, GroupSize(plan_, pb::EXPERT));
+  }
+  if (layer_squares_ && MeasuresNorms(result.state, static_cast<int64_t>(plan_.logging().norms_interval()))) {
+    record.layer_norms = SummariseLayers(
+        {InFlight(step).layer_squares, static_cast<size_t>(layer_squares_.elements())}, record.grad_norm);
   }
   return record;
 }

@@ -62,6 +62,7 @@ class Stepper {
     PinnedResult* result = nullptr;
     float* router_totals = nullptr;  // Beside the result, in a model with experts.
     float* other_losses = nullptr;   // Likewise, in one with such losses.
+    float* layer_squares = nullptr;
     double flops_per_token = 0;
     std::unique_ptr<Fence> end;
   };
@@ -78,11 +79,12 @@ class Stepper {
   const pb::Plan& plan_;
   const pb::Training& training_;
   const BatchFlops flops_;
-  StepState* state_;  // On the device, as are the next four.
+  StepState* state_;  // On the device, as are the next five.
   float* loss_total_;
   float* ignored_total_;  // Null unless the loss is masked.
   View router_totals_;
   View other_losses_;
+  View layer_squares_;
 
   std::optional<BatchFeed> feed_;
   // Two steps are in flight, and the older is timed from the end of a third.

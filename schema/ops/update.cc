@@ -1,5 +1,6 @@
 // The ops that create and update the parameters.
 
+#include <algorithm>
 #include <utility>
 
 #include "schema/ops/definition.h"
@@ -24,6 +25,22 @@ void CheckAdamW(const pb::AdamW& op, const Checker& c) {
   c.IsStepState(op.state());
   for (const double beta : {op.beta1(), op.beta2()})
     c.Require(beta >= 0 && beta < 1, "each beta must be in [0, 1)");
+}
+
+void CheckMeasureUpdate(const pb::MeasureUpdate& op, const Checker& c) {
+  const double count = c[op.master()].cols;
+  for (const TensorId id : {op.gradients(), op.master(), op.exp_avg(), op.exp_avg_sq(), op.direction()})
+    c.Is(id, {c[id].dtype == pb::BF16 ? pb::BF16 : pb::F32, 1, count});
+  const bool is_adam = op.direction() == kNoTensor;
+  c.Require((op.exp_avg() != kNoTensor) == is_adam && (op.exp_avg_sq() != kNoTensor) == is_adam,
+            "it takes both of AdamW's moments, or Muon's direction");
+  c.IsStepState(op.state());
+  c.Is(op.sums(), {pb::F32, c[op.sums()].rows, 3});
+  c.Require(c.plan().logging().norms_interval() > 0, "the plan must give its interval");
+  c.Require(!op.ends().empty() && op.ends_size() == op.rows_size() && std::ranges::is_sorted(op.ends()) &&
+                static_cast<double>(*op.ends().rbegin()) == count * c.Members(op.shard_axis()) &&
+                std::ranges::max(op.rows()) < c[op.sums()].rows,
+            "its runs must cover the bucket, and each must have a row");
 }
 
 }  // namespace
@@ -71,6 +88,21 @@ constinit const Definition<pb::AdamW> kAdamWOp = {
         [](const pb::AdamW& op, const Context& c) {
           return Flavour({{op.weights(), "weights"}, {c[op.exp_avg()].dtype != pb::F32, "rounded"}});
         },
+    .support = NoFallback(),
+};
+
+constinit const Definition<pb::MeasureUpdate> kMeasureUpdateOp = {
+    .traits = {kKernel, CostClass::kOptimizer, kPreparesUpdate, kNeverTap},
+    .check = CheckMeasureUpdate,
+    .routed = kNotRouted,
+    // Of the mean step.
+    .work =
+        [](const pb::MeasureUpdate&, const Context& c) {
+          return OpWork{.bytes = c.OperandBytes() / static_cast<double>(c.plan().logging().norms_interval())};
+        },
+    .profile_name = "measure_update",
+    .sizes = kByFirstOperand,
+    .flavour = kPlain,
     .support = NoFallback(),
 };
 

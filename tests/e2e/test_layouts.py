@@ -23,6 +23,7 @@ COMMON = TINY_LLAMA | {
     "optimizer.lr": 1e-2,
     "optimizer.epsilon": 1e-4,
     "optimizer.clip": 0.3,
+    "log.norms_interval": STEPS,
 }
 # Few ids make many documents.
 DOCUMENTS = {
@@ -406,7 +407,12 @@ def test_layout_gives_the_one_rank_answer(tmp_path, one_rank, case):
     for field in ("expert_tokens", "dropped_tokens", "balance_loss", "z_loss", "output_z_loss", "mtp_1_loss"):
         if field in expected.steps[0]:
             np.testing.assert_allclose(ours.column(field), expected.column(field), rtol=1e-4)
+    for kind in ("grad", "weight", "update"):
+        np.testing.assert_allclose(
+            *(side.steps[-1][f"layer_{kind}_norms"] for side in (ours, expected)), rtol=1e-4
+        )
     if model == "one-expert":
+        assert ours.steps[0].get("expert_rank_load_max", 1) == keys.get("expert", 1)
         assert all(np.count_nonzero(layer) == 1 for layer in ours.steps[0]["expert_tokens"])
     if model == "capacity":
         assert ours.steps[0]["dropped_tokens"] > 0

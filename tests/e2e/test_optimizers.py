@@ -1,5 +1,6 @@
-"""What Muon and parameter groups cost, and what they refuse."""
+"""What Muon and parameter groups cost, what they refuse, and the norms of their updates."""
 
+import numpy as np
 import pytest
 
 from support.product import TINY_LLAMA, explain, run, sets, train, write_config
@@ -112,3 +113,30 @@ def test_muon_skips_an_overflowing_step_whole(tmp_path):
         assert (before == after).all() == skipped
         assert abs(after).max() < 1
     assert set(ours.column("skipped")) == {True, False}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.precision": "bf16", "optimizer.lr_factors": ["layers.1.*=3"], "optimizer.weight_decay": 0.5},
+        MUON | {"optimizer.frozen": ["embedding.*"], "optimizer.offload": True, "model.mtp.layers": 1},
+    ],
+    ids=["adamw", "muon"],
+)
+def test_each_layers_norms_are_those_of_its_tensors(tmp_path, device, settings):
+    settings = TINY_LLAMA | settings | {"train.steps": 4, "log.norms_interval": 2, "optimizer.clip": 0.1}
+    ours = train(tmp_path, settings | {"optimizer.lr": 1e-2}, device=device, dump=True)
+    assert [record["step"] for record in ours.steps if "layer_grad_norms" in record] == [2, 4]
+    gradients, before, after = (
+        ours.tensors("gradients", 4),
+        ours.tensors("weights", 3),
+        ours.tensors("weights", 4),
+    )
+    rows = ["embedding.", "layers.0.", "layers.1.", ("final_norm.", "head.", "mtp.")]
+    updates = {name: after[name] - before[name] for name in after}
+    for kind, tensors in {"grad": gradients, "weight": before, "update": updates}.items():
+        expected = [
+            np.linalg.norm([np.linalg.norm(tensors[name]) for name in gradients if name.startswith(row)])
+            for row in rows
+        ]
+        np.testing.assert_allclose(ours.steps[3][f"layer_{kind}_norms"], expected, rtol=1e-4, err_msg=kind)

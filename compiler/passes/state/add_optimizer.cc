@@ -11,6 +11,7 @@
 #include "compiler/passes/passes.h"
 #include "compiler/passes/state/buckets.h"
 #include "compiler/passes/state/fsdp.h"
+#include "compiler/passes/state/layer_squares.h"
 #include "compiler/passes/state/owners.h"
 #include "schema/state.h"
 #include "schema/workspace.h"
@@ -29,8 +30,10 @@ struct Staged {
 // Writes all that one rank of the pipeline does with its state.
 class UpdateWriter {
  public:
-  UpdateWriter(Module& module, size_t index, const std::vector<ParameterGroup>& groups)
+  UpdateWriter(Module& module, size_t index, const std::vector<ParameterGroup>& groups,
+               std::optional<Metric> layer_squares)
       : module_(module),
+        layer_squares_(layer_squares),
         tensors_(module.tensors),
         rank_(module.ranks[index]),
         has_head_(std::cmp_equal(index, module.spec.parallel.RankOf(module.spec.parallel.Stages() - 1))),
@@ -112,6 +115,7 @@ class UpdateWriter {
     rank_.setup = module_.setup;
     Builder b(module_, rank_.setup);
     for (const Metric& metric : module_.metrics) Clear(b, metric.sums);
+    if (layer_squares_) Clear(b, layer_squares_->sums);
     for (size_t index = 0; index < rank_.buckets.size(); ++index) {
       const pb::Bucket& bucket = rank_.buckets[index];
       const auto initialize = [&](TensorId out, bool shard_only) {
@@ -162,16 +166,13 @@ class UpdateWriter {
                       gradients, gradients);
     }
     if (kind.gradient_free) return;
-    // Every holder of a copy counts a fraction of it, so all ranks can run one program.
-    int copies = 1;
-    for (const pb::Axis axis : CopyAxes(module_, kind)) copies *= Members(axis);
     pb::Op& op = b.Named(NameInBucket(index, "norm")).Emit();
     op.set_accumulation(std::exchange(has_squares_, true) ? pb::Op::ADD : pb::Op::OVERWRITE);
     pb::SumSquares& sum = *op.mutable_sum_squares();
     sum.set_x(gradients);
     sum.set_out(squares_);
     sum.set_workspace(b.Workspace(kSumSquaresWorkspaceBytes));
-    sum.set_weight(1 / static_cast<float>(copies));
+    sum.set_weight(ShareOfCopies(module_, kind));
   }
 
   void Update() {
@@ -199,6 +200,7 @@ class UpdateWriter {
       UpdateRound(b, round, staged);
       done += round.size();
     }
+    if (layer_squares_) Total(b, *layer_squares_);
   }
 
   void UpdateRound(Builder& b, const Round& round, std::vector<Staged>& staged) {
@@ -214,6 +216,10 @@ class UpdateWriter {
       for (size_t i = 0; i < round.size(); ++i) staged[round[i]].shard.direction = directions[i];
     }
     for (const size_t index : round) {
+      if (layer_squares_) {
+        MeasureUpdate(b.Named(NameInBucket(index, "measure")), contents_[index], rank_.buckets[index],
+                      staged[index].shard, layer_squares_->sums);
+      }
       optimizer(index).update(b.Named(NameInBucket(index, "update")), staged[index].shard);
       for (const auto& [home, copy] : staged[index].copies)
         CopyBeside(b.Named(NameInBucket(index, "offload")), copy, home);
@@ -239,6 +245,7 @@ class UpdateWriter {
   }
 
   Module& module_;
+  std::optional<Metric> layer_squares_;
   Tensors& tensors_;
   PipelineRank& rank_;
   bool has_head_;
@@ -252,7 +259,9 @@ class UpdateWriter {
 
 void AddOptimizer(Module& module, const std::vector<ParameterGroup>& groups) {
   module.ranks.resize(module.spec.parallel.pipeline);
-  for (size_t rank = 0; rank < module.ranks.size(); ++rank) UpdateWriter(module, rank, groups).Write();
+  const std::optional<Metric> layer_squares = DeclareLayerSquares(module);
+  for (size_t rank = 0; rank < module.ranks.size(); ++rank)
+    UpdateWriter(module, rank, groups, layer_squares).Write();
 }
 
 }  // namespace mplan

@@ -76,6 +76,12 @@ std::vector<pb::Axis> CopyAxes(const Module& module, const BucketClass& kind) {
   return axes;
 }
 
+float ShareOfCopies(const Module& module, const BucketClass& kind) {
+  int copies = 1;
+  for (const pb::Axis axis : CopyAxes(module, kind)) copies *= GroupSize(module.plan, axis);
+  return 1 / static_cast<float>(copies);
+}
+
 std::vector<BucketContents> FillBuckets(const Module& module, size_t rank,
                                         const std::vector<ParameterGroup>& groups) {
   const ParallelSpec& parallel = module.spec.parallel;

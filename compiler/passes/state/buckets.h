@@ -55,6 +55,9 @@ inline bool NeedsWholeMatrices(const BucketClass& kind) { return kind.group->opt
 // The axes along which ranks hold the same optimizer state.
 std::vector<pb::Axis> CopyAxes(const Module& module, const BucketClass& kind);
 
+// Every holder of a copy counts this fraction of a sum, so that all ranks can run one program.
+float ShareOfCopies(const Module& module, const BucketClass& kind);
+
 struct BucketContents {
   BucketClass kind;
   std::vector<const Weight*> weights;

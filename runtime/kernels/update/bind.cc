@@ -5,6 +5,7 @@
 #include "runtime/kernels/update/kernels.h"
 #include "runtime/kernels/update_rule.h"
 #include "schema/segments.h"
+#include "schema/workspace.h"
 
 namespace mplan::gpu {
 
@@ -33,6 +34,31 @@ Kernel Bind(const pb::AdamW& op, const BindContext& at) {
                             .weight_decay = op.weight_decay(),
                             .seed = at.rank().plan().data().seed(),
                             .lr_factor = op.has_lr_factor() ? op.lr_factor() : 1});
+}
+
+Kernel Bind(const pb::MeasureUpdate& op, const BindContext& at) {
+  const int64_t count = at[op.master()].elements();
+  return Launcher(MeasureUpdateArgs{
+      .update = {.gradients = at.Rows(op.gradients()),
+                 .state = at[op.state()].As<StepState>(),
+                 .master = at.Rows(op.master()),
+                 .exp_avg = at.Rows(op.exp_avg()),
+                 .exp_avg_sq = at.Rows(op.exp_avg_sq()),
+                 .count = count,
+                 .beta1 = op.beta1(),
+                 .beta2 = op.beta2(),
+                 .epsilon = static_cast<float>(op.epsilon()),
+                 .weight_decay = op.weight_decay(),
+                 .lr_factor = op.lr_factor()},
+      .direction = at.Rows(op.direction()),
+      .sums = at.Floats(op.sums()),
+      .partials = at.Workspace<double>(op.workspace(), MeasureUpdateWorkspaceBytes(op.rows_size())),
+      .start = at.rank().Coordinate(op.shard_axis()) * count,
+      .ends = at.Upload(op.ends()),
+      .rows = at.Upload(op.rows()),
+      .runs = op.rows_size(),
+      .weight = op.weight(),
+      .interval = static_cast<int64_t>(at.rank().plan().logging().norms_interval())});
 }
 
 Kernel Bind(const pb::Initialize& op, const BindContext& at) {

@@ -130,6 +130,37 @@ void MuonUpdates(Case& c) {
   }
 }
 
+// The second of two shards, with a run before it and two runs of one row. The last op is between two
+// intervals.
+void LayerSquares(Case& c) {
+  c.Join(pb::DATA, 1, 2);
+  c.plan.mutable_logging()->set_norms_interval(3);
+  const Shape shape{1, 300'001};
+  for (const auto& [is_muon, updates] : {std::pair(false, 3), std::pair(true, 6), std::pair(false, 4)}) {
+    pb::MeasureUpdate& op = *c.AddOp().mutable_measure_update();
+    op.set_gradients(c.Normal(shape));
+    op.set_state(c.State({.updates = updates, .learning_rate = 0.05, .gradient_multiplier = 0.02F}));
+    op.set_master(c.Normal(pb::F32, shape, 0, 0.1F));
+    if (is_muon) {
+      op.set_direction(c.Normal(shape));
+    } else {
+      op.set_exp_avg(c.Normal(c.dtype, shape, 0, 0.01F));
+      op.set_exp_avg_sq(c.Normal(c.dtype, shape, 1e-4F, 1e-5F));
+    }
+    op.set_sums(c.Normal(pb::F32, {3, 3}));
+    op.set_shard_axis(pb::DATA);
+    for (const uint64_t end : {1000, 300'500, 310'000, 600'002}) op.add_ends(end);
+    for (const uint32_t row : {0, 2, 1, 2}) op.add_rows(row);
+    op.set_workspace(c.Workspace(MeasureUpdateWorkspaceBytes(op.rows_size())));
+    op.set_weight(0.5);
+    op.set_weight_decay(0.1F);
+    op.set_lr_factor(2);
+    op.set_beta1(0.9);
+    op.set_beta2(0.95);
+    op.set_epsilon(1e-4);
+  }
+}
+
 // Wide and tall matrices, split in each way over two parts of three shards, and one of another owner.
 void Iterations(Case& c) {
   c.Join(pb::TENSOR, 1, 2);
@@ -181,6 +212,7 @@ Checks UpdateChecks() {
       {"Muon's direction and update", kAllTypes, MuonUpdates},
       // Seven results are rounded one after another.
       {"Muon's iteration", {pb::F32, pb::BF16}, Iterations, Expecting({.slack = 7})},
+      {"norms of the layers", {pb::F32, pb::BF16}, LayerSquares},
       {"balancing biases", {pb::F32}, BiasUpdates},
   };
 }

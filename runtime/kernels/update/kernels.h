@@ -78,6 +78,21 @@ struct ScatterMatricesArgs {
 };
 void Launch(const ScatterMatricesArgs& args, cudaStream_t stream);
 
+// With `direction`, the moments of `update` are absent.
+struct MeasureUpdateArgs {
+  AdamWArgs update;
+  Matrix direction;
+  float* sums;
+  double* partials;
+  int64_t start;  // Of the shard in its bucket.
+  const uint64_t* ends;
+  const uint32_t* rows;
+  int runs;
+  float weight;
+  int64_t interval;
+};
+void Launch(const MeasureUpdateArgs& args, cudaStream_t stream);
+
 struct SignUpdateArgs {
   const float* gradients;
   const StepState* state;

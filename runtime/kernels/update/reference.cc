@@ -1,5 +1,6 @@
 #include <ATen/ops/from_blob.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "runtime/kernels/random.h"
@@ -24,6 +25,20 @@ void KeepIfNarrow(const Arena& arena, TensorId id, const at::Tensor& updated, in
     values[i] = RoundStochastically(values[i], noise, static_cast<int>(i % kRoundingGroup));
   }
   arena.Store(id, rounded);
+}
+
+// In place. A bucket may be the whole model, so the denominator takes the memory of the gradients.
+void StepAdamW(const auto& op, const StepState& state, double rate, const at::Tensor& gradients,
+               const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq, const at::Tensor& master) {
+  const auto bias_correction = [&state](double beta) {
+    return static_cast<float>(1 / (1 - std::pow(beta, static_cast<double>(state.updates))));
+  };
+  exp_avg.lerp_(gradients, 1 - op.beta1());
+  exp_avg_sq.mul_(op.beta2()).addcmul_(gradients, gradients, 1 - op.beta2());
+  const at::Tensor& denominator =
+      gradients.copy_(exp_avg_sq).mul_(bias_correction(op.beta2())).sqrt_().add_(op.epsilon());
+  master.mul_(1 - rate * op.weight_decay())
+      .addcdiv_(exp_avg, denominator, -rate * bias_correction(op.beta1()));
 }
 
 // Of matrices [count, rows, cols]. Each result is rounded to the type, as a GPU stores it.
@@ -99,24 +114,42 @@ void Run(const pb::PrepareUpdate& op, const Arena& arena) {
 void Run(const pb::AdamW& op, const Arena& arena) {
   const StepState state = arena.LoadState(op.state());
   if (state.skipped != 0) return;
-  const auto bias_correction = [&state](double beta) {
-    return static_cast<float>(1 / (1 - std::pow(beta, static_cast<double>(state.updates))));
-  };
-  const at::Tensor gradients = arena.Float(op.gradients()) * state.gradient_multiplier;
-  const at::Tensor exp_avg = arena.Float(op.exp_avg()).lerp_(gradients, 1 - op.beta1());
-  const at::Tensor exp_avg_sq =
-      arena.Float(op.exp_avg_sq()).mul_(op.beta2()).addcmul_(gradients, gradients, 1 - op.beta2());
-  // A bucket may be the whole model, so this takes the memory of the scaled gradients.
-  const at::Tensor& denominator =
-      gradients.copy_(exp_avg_sq).mul_(bias_correction(op.beta2())).sqrt_().add_(op.epsilon());
-  const double rate = state.learning_rate * (op.has_lr_factor() ? op.lr_factor() : 1);
-  const at::Tensor master = arena.Float(op.master())
-                                .mul_(1 - rate * op.weight_decay())
-                                .addcdiv_(exp_avg, denominator, -rate * bias_correction(op.beta1()));
+  const at::Tensor exp_avg = arena.Float(op.exp_avg());
+  const at::Tensor exp_avg_sq = arena.Float(op.exp_avg_sq());
+  const at::Tensor master = arena.Float(op.master());
+  StepAdamW(op, state, state.learning_rate * (op.has_lr_factor() ? op.lr_factor() : 1),
+            arena.Float(op.gradients()) * state.gradient_multiplier, exp_avg, exp_avg_sq, master);
   KeepIfNarrow(arena, op.master(), master, state.updates, Rounded::kWeights);
   KeepIfNarrow(arena, op.exp_avg(), exp_avg, state.updates, Rounded::kExpAvg);
   KeepIfNarrow(arena, op.exp_avg_sq(), exp_avg_sq, state.updates, Rounded::kExpAvgSq);
   if (op.weights() != kNoTensor) arena.Store(op.weights(), master);
+}
+
+void Run(const pb::MeasureUpdate& op, const Arena& arena) {
+  const StepState state = arena.LoadState(op.state());
+  if (!MeasuresNorms(state, static_cast<int64_t>(arena.rank().plan().logging().norms_interval()))) return;
+  const double rate = state.learning_rate * op.lr_factor();
+  const int64_t count = arena[op.master()].numel();
+  const int64_t start = arena.rank().Coordinate(op.shard_axis()) * count;
+  int64_t begin = 0;
+  for (int run = 0; run < op.ends_size(); ++run) {
+    const int64_t end = std::clamp<int64_t>(static_cast<int64_t>(op.ends(run)) - start, 0, count);
+    const auto part = [&](TensorId id) {
+      return arena[id].slice(1, begin, end).to(at::kFloat, false, /*copy=*/true);
+    };
+    const at::Tensor gradients = part(op.gradients()) * state.gradient_multiplier;
+    const at::Tensor weights = part(op.master());
+    const at::Tensor updated = part(op.master());
+    if (op.direction() != kNoTensor) {
+      updated.mul_(1 - rate * op.weight_decay()).sub_(part(op.direction()), rate);
+    } else {
+      StepAdamW(op, state, rate, gradients.clone(), part(op.exp_avg()), part(op.exp_avg_sq()), updated);
+    }
+    int column = 0;
+    for (const at::Tensor& values : {gradients, weights, updated - weights})
+      arena[op.sums()][op.rows(run)][column++].add_(values.square().sum(), op.weight());
+    begin = end;
+  }
 }
 
 void Run(const pb::SignUpdate& op, const Arena& arena) {

@@ -232,7 +232,7 @@ void AddRun(std::vector<Case>& cases) {
        {"minutes", "5"},
        {"keep_every", "4"},
        {"branch_from", "c"}});
-  Add(cases, "", "log", {{"interval", "1"}, {"tensorboard_dir", "events"}});
+  Add(cases, "", "log", {{"interval", "1"}, {"norms_interval", "2"}, {"tensorboard_dir", "events"}});
   Add(cases, "", "job",
       {{"partition", "gpu"},
        {"account", "lab"},
