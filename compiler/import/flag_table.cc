@@ -376,7 +376,7 @@ constexpr FlagRow kRows[] = {
                 "faults or ranks that are only simulated"),
     Unsupported("data-impl=mmap|infer", "another format of dataset"),
     Unsupported("valid-data-path* test-data-path* valid-weighted-split-paths-path=",
-                "separate data for validation; `data.split` takes it from the training data"),
+                "a separate blend for validation; `data.validation_paths` scores each dataset by itself"),
     Unsupported("data-args-path= per-split-data-args-path= train-weighted-split-paths-path=",
                 "a blend in a file; list it in `data.paths` and `data.weights`"),
     Unsupported("deepspeed_config= yaml-cfg= use-checkpoint-args use-checkpoint-opt_param-scheduler "
