@@ -116,11 +116,17 @@ RecomputePolicy LeastRecomputation(const Config& config, const Recipe& recipe) {
   return {.cheap_ops = true, .whole_layers = enough > longest_stage ? config.spec.model.layers : enough};
 }
 
-// Copies to the host may take longer than computing their values again.
-RecomputePolicy FastestWithOffload(const Config& config, const Recipe& recipe) {
+// The least recomputation need not be the fastest. Transposing the FP8 weights in each micro-batch may cost
+// less than a whole layer, and copies to the host more than computing their values again.
+RecomputePolicy FastestRecomputation(const Config& config, const Recipe& recipe) {
   std::vector<RecomputePolicy> policies = {LeastRecomputation(config, recipe)};
-  if (!policies.front().cheap_ops) policies.push_back({.cheap_ops = true});
-  policies.push_back({.whole_layers = config.spec.model.layers});
+  if (policies.front().whole_layers > 0 && KeepsFp8Weights(config.spec))
+    policies.push_back({.cheap_ops = true, .fp8_transposes = true});
+  if (config.spec.train.offload_activations) {
+    if (!policies.front().cheap_ops) policies.push_back({.cheap_ops = true});
+    policies.push_back({.whole_layers = config.spec.model.layers});
+  }
+  if (policies.size() == 1) return policies.front();
   std::vector<double> seconds;
   for (const RecomputePolicy policy : policies) {
     const pb::Plan plan = RunPasses(config, recipe, policy).plan;
@@ -132,9 +138,7 @@ RecomputePolicy FastestWithOffload(const Config& config, const Recipe& recipe) {
 
 RecomputePolicy PolicyOf(const Config& config, const Recipe& recipe) {
   const Recompute choice = config.spec.train.recompute;
-  if (choice == Recompute::kAuto)
-    return config.spec.train.offload_activations ? FastestWithOffload(config, recipe)
-                                                 : LeastRecomputation(config, recipe);
+  if (choice == Recompute::kAuto) return FastestRecomputation(config, recipe);
   return {.cheap_ops = choice == Recompute::kSelective,
           .whole_layers = choice == Recompute::kFull ? config.spec.model.layers : 0};
 }
@@ -143,6 +147,7 @@ std::string Describe(RecomputePolicy policy, const ModelSpec& model) {
   if (policy.whole_layers == model.layers) return "full";
   if (policy.whole_layers > 0)
     return "selective, and full in each stage's first " + std::to_string(policy.whole_layers) + " layers";
+  if (policy.fp8_transposes) return "selective, and the FP8 weights' transposes";
   return policy.cheap_ops ? "selective" : "none";
 }
 

@@ -155,8 +155,9 @@ struct ModelFlops {
 };
 
 struct RecomputePolicy {
-  bool cheap_ops = false;    // Norms and activations, in every layer.
-  int64_t whole_layers = 0;  // In each stage.
+  bool cheap_ops = false;       // Norms and activations, in every layer.
+  int64_t whole_layers = 0;     // In each stage.
+  bool fp8_transposes = false;  // Of the weights, whose casts are otherwise kept both ways round.
 };
 
 // A compilation between two passes. The model is one stage for one device. From `shard` on, the code and the

@@ -28,6 +28,10 @@ void ChunkLosses(Module& module);
 void LowerSplits(Module& module);
 void LowerConcats(Module& module);
 
+inline bool KeepsFp8Weights(const Spec& spec) {
+  return spec.train.precision == Precision::kFp8 && spec.train.keep_fp8_weights && !spec.parallel.fsdp;
+}
+
 // With FP8, gives the layers' dense GEMMs FP8 operands, and adds the casts that make them.
 void QuantizeLinears(Module& module);
 

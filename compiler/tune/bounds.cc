@@ -8,6 +8,7 @@
 #include "compiler/config/layer_specs.h"
 #include "compiler/cost/memory.h"
 #include "compiler/ir/flops.h"
+#include "compiler/passes/passes.h"
 #include "compiler/pipeline/stage_layers.h"
 #include "schema/nccl_memory.h"
 #include "schema/tensor.h"
@@ -276,10 +277,19 @@ Bound FamilyBounds::Of(const Layout& layout, bool closer) {
   const int64_t most = layout.recompute == Recompute::kAuto ? spec.model.layers : 0;
   std::vector<PartCost> stages =
       Stages(layout, layout.recompute == Recompute::kFull ? spec.model.layers : most);
-  const bool may_fit = MayFit(layout, stages, slots);
+  bool may_fit = MayFit(layout, stages, slots);
   for (int64_t whole_layers = 1; may_fit && whole_layers <= most; ++whole_layers) {
     stages = Stages(layout, whole_layers);
     if (MayFit(layout, stages, slots)) break;
+  }
+  // In the place of whole layers, the compiler may give up one of the weights' two FP8 casts.
+  if (most > 0 && !layout.fsdp && KeepsFp8Weights(spec)) {
+    std::vector<PartCost> lean = Stages(layout, 0);
+    for (PartCost& stage : lean) stage.weight_and_gradient_bytes -= stage.cast_bytes / 2;
+    if (MayFit(layout, lean, slots)) {
+      may_fit = true;
+      stages = std::move(lean);
+    }
   }
   std::vector<StageSketch> sketches;
   sketches.reserve(stages.size());

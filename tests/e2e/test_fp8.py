@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 from support.checkpoints import manifest_of, path_of
-from support.product import GPT2_BLOCK, SMALL_MEMORY, TINY_LLAMA, assert_close, explain, run, train
+from support.product import (
+    GPT2_BLOCK,
+    SMALL_MEMORY,
+    TINY_LLAMA,
+    assert_close,
+    explain,
+    run,
+    train,
+    write_config,
+)
 
 FP8 = TINY_LLAMA | {
     "model.layers": 4,
@@ -137,6 +146,17 @@ def test_memory_savings_and_evaluations_change_no_bit(tmp_path, plain, change):
     ours = train_in(tmp_path, FP8 | change, "cpu")
     np.testing.assert_equal(ours.tensors("weights", 2), plain.tensors("weights", 2))
     assert levels_of(ours) == levels_of(plain)
+
+
+def test_one_cast_of_the_weights_is_kept_where_two_do_not_fit(tmp_path):
+    settings = FP8 | {"model.ffn_hidden": 1024, "model.seq_length": 16, "train.micro_batch": 1}
+    full = explain(write_config(tmp_path, settings | {"train.recompute": "full"}))["memory"]
+    # With the spare GiB, it is a little too small even if every layer is recomputed.
+    gib = (full["arena_bytes"] + full["reserve_bytes"] - 4096) / 2**30 + 1
+    ours = train_in(tmp_path, settings | {"train.recompute": "auto", "cluster.gpu_memory_gib": gib}, "cpu")
+    assert "the FP8 weights' transposes" in run("mplan", "explain", tmp_path / "plan.pb").stdout
+    both = train_in(tmp_path / "both", settings, "cpu")
+    np.testing.assert_equal(ours.tensors("weights", 2), both.tensors("weights", 2))
 
 
 def test_scales_carry_over_to_another_layout(tmp_path, plain):

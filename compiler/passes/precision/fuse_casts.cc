@@ -64,7 +64,7 @@ void FuseTransposes(const Tensors& tensors, Graph& graph) {
     VisitMutableOp(next.op, [&]<typename Op>(Op& details) {
       if constexpr (Transposes<Op>) makers[ResultOf(details)] = &next.op;
     });
-    if (!next.op.has_transpose()) continue;
+    if (!next.op.has_transpose() || tensors.Lasts(next.op.transpose().x())) continue;
     const pb::Transpose& transpose = next.op.transpose();
     const auto maker = makers.extract(transpose.x());
     if (maker.empty()) continue;

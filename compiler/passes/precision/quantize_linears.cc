@@ -172,7 +172,8 @@ class Quantizer {
   }
 
   TensorId CastTransposedWeight(const Layer& layer) {
-    if (layer.kept != kNoTensor) return layer.kept_transposed;
+    if (layer.kept_transposed != kNoTensor) return layer.kept_transposed;
+    if (layer.kept != kNoTensor) return Transpose(layer.kept, ".weight8_t");
     b_.Named(name_ + ".weight8_t");
     const TensorId transposed = b_.New(Transposed(Narrowed(b_.module(), layer.weight, layer, Role::kWeight)));
     EmitCast(layer.weight, transposed, layer, Role::kWeight).set_transposed(transposed);
@@ -217,11 +218,12 @@ Layers FindLayers(Module& module) {
   for (const Weight& weight : module.weights) {
     if (!IsInFp8(weight)) continue;
     Layer layer{.index = std::ssize(layers) / 2, .weight = weight.value};
-    if (module.spec.train.keep_fp8_weights && !module.spec.parallel.fsdp) {
+    if (KeepsFp8Weights(module.spec)) {
       const std::string name = tensors.buffer(weight.value).name();
       const Type type = Narrowed(module, weight.value, layer, Role::kWeight);
       layer.kept = tensors.New(name + "8", type, pb::Buffer::WEIGHT);
-      layer.kept_transposed = tensors.New(name + "8_t", Transposed(type), pb::Buffer::WEIGHT);
+      if (!module.recompute.fp8_transposes)
+        layer.kept_transposed = tensors.New(name + "8_t", Transposed(type), pb::Buffer::WEIGHT);
     }
     layers[weight.value] = layers[weight.gradient] = layer;
   }
