@@ -49,7 +49,11 @@ class CpuDevice final : public Device {
   }
   std::byte* AllocateHost(int64_t bytes) override { return Allocate(bytes); }
 
-  Kernel Bind(const pb::Op& op, const Binding& binding) override { return BindReference(op, binding); }
+  Kernel Bind(const pb::Op& op, const Binding& binding) override {
+    Kernel kernel = BindReference(op, binding);
+    if (stream_seed_) SpoilWorkspace(op, binding, kernel);
+    return kernel;
+  }
 
   std::function<void()> Sequence(std::vector<StreamedKernel> kernels, bool /*as_graph*/) override {
     if (stream_seed_) return ShuffledSequence(std::move(kernels), *stream_seed_);

@@ -5,7 +5,9 @@
 #include <map>
 #include <random>
 
+#include "schema/operands.h"
 #include "support/hash.h"
+#include "support/units.h"
 
 namespace mplan {
 namespace {
@@ -55,6 +57,18 @@ class Lagging final : public SideStream {
 };
 
 }  // namespace
+
+void SpoilWorkspace(const pb::Op& op, const Binding& binding, Kernel& kernel) {
+  // All of a GEMM's would take longer than a small model's GEMM.
+  static constexpr int64_t kMostBytes = kMiB / 4;
+  for (const Operand& operand : Operands(op)) {
+    if (operand.name() != "workspace") continue;
+    kernel.launch = [workspace = binding[operand.tensor], launch = kernel.launch](Stream stream) {
+      std::fill_n(workspace.data, std::min(workspace.bytes(), kMostBytes), std::byte{0xFF});
+      launch(stream);
+    };
+  }
+}
 
 std::unique_ptr<SideStream> LaggingStream(uint64_t seed) { return std::make_unique<Lagging>(seed); }
 

@@ -25,4 +25,7 @@ std::unique_ptr<SideStream> LaggingStream(uint64_t seed);
 // A CPU whose sequences and side streams are those.
 std::unique_ptr<Device> OpenShufflingCpu(uint64_t seed);
 
+// Makes a reference kernel write to its workspace, as the GPU's does, so that a race for those bytes shows.
+void SpoilWorkspace(const pb::Op& op, const Binding& binding, Kernel& kernel);
+
 }  // namespace mplan
