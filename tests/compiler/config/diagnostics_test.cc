@@ -43,7 +43,7 @@ std::vector<Case> ValueCases() {
       {"unknown-key", "3:1", "[model]\nnum_hidden_layers = 2", "did you mean `model.layers`?"},
       {"unknown-key", "3:1", "[train]\nlearning_rate = 2", "did you mean `optimizer.lr`?"},
       {"unknown-key", "3:1", "[parallel]\ndata = 2", "what remains"},
-      {"unknown-key", "3:1", "[log]\ncolour = true", "`interval` or `tensorboard_dir`"},
+      {"unknown-key", "3:1", "[log]\ncolour = true", "`interval`, `norms_interval` or `tensorboard_dir`"},
       {"wrong-table", "3:1", "[train]\nlr = 1e-3", "belongs in `[optimizer]`"},
       {"wrong-table", "2:1", "schedule = 'cosine'", "`[parallel]` or `[optimizer]`"},
       {"unknown-table", "2:2", "[optimiser]\nlr = 1e-3", "did you mean `[optimizer]`?"},
