@@ -158,8 +158,10 @@ def test_the_logits_of_a_long_sequence_are_never_whole():
 
 @pytest.mark.parametrize("recompute", ["none", "selective"])
 @pytest.mark.parametrize("schedule", ["zero-bubble", "zb-v"])
-def test_zero_bubble_shortens_the_step_in_little_more_memory(schedule, recompute):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_zero_bubble_shortens_the_step_in_little_more_memory(overlap, schedule, recompute):
     settings = {"model.layers": 32, "parallel.pipeline": 4, "parallel.tensor": 2, "train.global_batch": 16}
+    settings["parallel.tensor_overlap"] = overlap
     plain, ours = (
         predict(settings | {"train.recompute": recompute, "parallel.schedule": each})
         for each in ("1f1b", schedule)
@@ -170,7 +172,9 @@ def test_zero_bubble_shortens_the_step_in_little_more_memory(schedule, recompute
         < (0.25 if schedule == "zb-v" else 0.75) * plain["time"]["bubble_seconds"]
     )
     # ZB-V has 9 slots of 4 layers. A layer's deferred inputs are made before its kept ones are freed.
-    most = 9 / 8 * 5 / 4 if schedule == "zb-v" else 9 / 8
+    # With overlap, a weight's gradient waits to run beside the next layer's gather, and holds its inputs.
+    at_work = 2 if overlap else 1
+    most = 9 / 8 * (4 + at_work) / 4 if schedule == "zb-v" else (8 + at_work) / 8
     assert ours["memory"]["activation_bytes"] < most * plain["memory"]["activation_bytes"]
 
 

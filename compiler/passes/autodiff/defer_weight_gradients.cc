@@ -1,6 +1,6 @@
 // No other stage waits for a weight's gradient, so a zero-bubble schedule computes it when it would be idle.
 // Its inputs then stay in the slot. They may take only what the backward pass has freed there by then, so a
-// slot grows by no more than the layer at work, whatever is recomputed.
+// slot grows by no more than the layers at work, whatever is recomputed.
 
 #include <algorithm>
 #include <map>
