@@ -7,9 +7,8 @@ namespace {
 
 constexpr double kMaxLossScale = 1e30;  // Gradients are scaled in fp32.
 
-constexpr std::string_view kPattern = "a pattern of parameters' names, with no number";
-
-bool IsPattern(std::string_view text) { return text.find('=') == std::string_view::npos; }
+constexpr std::string_view kPattern =
+    R"(a pattern of parameters' names, such as "layers.[0-3,10].*", with no `=`)";
 
 }  // namespace
 
@@ -68,7 +67,8 @@ void KeyTable::DeclareAdam() {
 
 void KeyTable::DeclareGroups() {
   OptimizerSpec& groups = spec_.optimizer;
-  constexpr std::string_view kRule = "PATTERN=NUMBER, with a number from 0 to 1000";
+  constexpr std::string_view kRule =
+      R"(PATTERN=NUMBER, such as "layers.[0-3,10].*=0.5", with a number from 0 to 1000)";
   Add("optimizer.lr_factors", groups.lr_factors,
       "Factors on the rate of the parameters whose names match, as in \"embedding.*=0.1\". The last match "
       "counts.")

@@ -1,4 +1,4 @@
-// How a config names parameters: by shell patterns, such as "layers.[0-3].*", alone or with a number.
+// How a config names parameters: by patterns such as "layers.[0-11].*", alone or with a number.
 #pragma once
 
 #include <optional>
@@ -8,6 +8,7 @@
 
 namespace mplan {
 
+bool IsPattern(std::string_view text);
 // Whether it is "PATTERN=NUMBER".
 bool IsParameterRule(std::string_view text);
 

@@ -44,6 +44,13 @@ std::string Experts(const pb::Plan& plan) {
                      GroupSize(plan, pb::EXPERT_TENSOR), GroupSize(plan, pb::EXPERT_DATA));
 }
 
+std::string Frozen(const pb::Plan& plan) {
+  int64_t count = 0;
+  for (const pb::Parameter& parameter : plan.parameters())
+    count += parameter.frozen() ? static_cast<int64_t>(parameter.rows() * parameter.cols()) : 0;
+  return count == 0 ? "" : fmt::format("  frozen  {} parameters\n", FormatCount(count));
+}
+
 // A run in fp32 is for checking, and never fast.
 std::string Fallbacks(const pb::Plan& plan) {
   const std::vector<std::string> reasons = FallbackReasons(plan);
@@ -207,7 +214,7 @@ std::string Summarise(const pb::Plan& plan) {
     text += fmt::format("          {} parameters are active for a token\n",
                         FormatCount(static_cast<int64_t>(training.active_parameters())));
   }
-  text += Fallbacks(plan);
+  text += Frozen(plan) + Fallbacks(plan);
   text += fmt::format("  memory  {} arena + {} reserve, of {}{}\n", Bytes(fullest.arena_bytes()),
                       Bytes(plan.reserve_bytes()), Bytes(plan.device_bytes()),
                       Fits(plan) ? "" : ": DOES NOT FIT");

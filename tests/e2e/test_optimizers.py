@@ -47,7 +47,7 @@ def test_muons_scratch_memory_lies_over_a_pipelines_activations():
 
 
 def test_frozen_weights_cost_no_gradient_state_or_backward_pass():
-    whole, rest = predict({}), predict({"optimizer.frozen": ["embedding.*", "layers.[01].*"]})
+    whole, rest = predict({}), predict({"optimizer.frozen": ["embedding.*", "layers.[0,1].*"]})
     frozen = TABLE + 2 * (LAYER + 2 * 4096)
     saved = {key: whole["memory"][key] - rest["memory"][key] for key in whole["memory"]}
     assert (saved["weight_bytes"], saved["gradient_bytes"], saved["optimizer_bytes"]) == (
@@ -63,7 +63,7 @@ def test_frozen_weights_cost_no_gradient_state_or_backward_pass():
 
 def test_a_frozen_stage_still_shows_its_layers():
     settings = {"cluster.gpus_per_node": 2, "parallel.pipeline": 2, "parallel.stage_layers": [2, 2]}
-    report = predict(settings | {"optimizer.frozen": ["embedding.*", "layers.[01].*"]})
+    report = predict(settings | {"optimizer.frozen": ["embedding.*", "layers.[0,1].*"]})
     assert report["layers"] == [[[0, 2]], [[2, 2]]]
     assert {work[0] for work in report["pipeline"][0]} == {"F"}
 
@@ -82,7 +82,11 @@ def test_a_frozen_stage_still_shows_its_layers():
         ("frozen", ["*"], "leaves nothing to train"),
         ("lr_factors", ["head.*"], "PATTERN=NUMBER"),
         ("lr_factors", ["head.*=-1"], "PATTERN=NUMBER"),
-        ("frozen", ["head.*=0"], "with no number"),
+        ("frozen", ["head.*=0"], "with no `=`"),
+        *(
+            ("frozen", [f"layers.[{numbers}].*"], "layers.[0-3,10].*")
+            for numbers in ("01", "1-0", "!0", "0,")
+        ),
     ],
 )
 def test_a_pattern_that_cannot_be_followed_is_refused_at_its_line(tmp_path, key, value, words):
@@ -140,3 +144,10 @@ def test_each_layers_norms_are_those_of_its_tensors(tmp_path, device, settings):
             for row in rows
         ]
         np.testing.assert_allclose(ours.steps[3][f"layer_{kind}_norms"], expected, rtol=1e-4, err_msg=kind)
+
+
+@pytest.mark.parametrize(("numbers", "count"), [("0-11", 12), ("10-15", 6), ("12", 1), ("2, 9-10", 3)])
+def test_a_bracket_lists_whole_numbers(numbers, count):
+    settings = ONE_GPU | {"model.layers": 16, "optimizer.frozen": [f"layers.[{numbers}].*"]}
+    report = run("mplan", "explain", "llama2-7b", *sets(settings)).stdout
+    assert f"frozen  {count * (LAYER + 2 * 4096):,} parameters" in report
