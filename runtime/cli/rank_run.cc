@@ -183,6 +183,8 @@ void RankRun::Close(ControlPlane* control_plane) {
   collectives_.reset();
   corpus_.reset();
   chosen_ = {};
+  // An arena is free only once the last peer that had mapped it has let go.
+  if (control_plane != nullptr) control_plane->Barrier();
 }
 
 void RankRun::MeetFirst(ControlPlane* control_plane) {
