@@ -1,5 +1,6 @@
 #include <array>
 #include <memory>
+#include <span>
 
 #include "runtime/kernels/linear/blas.h"
 #include "runtime/kernels/linear/gemm.h"
@@ -32,7 +33,8 @@ class BatchedMatmul {
     }
   }
 
-  cublasLtMatmulAlgo_t FirstChoice() {
+  // The first of cuBLASLt's candidates that runs. That also loads its code, which a step must not have to do.
+  cublasLtMatmulAlgo_t Choose(cudaStream_t stream) {
     cublasLtMatmulPreferenceOpaque_t wishes{};
     CheckBlas(cublasLtMatmulPreferenceInit(&wishes), "start a search");
     const auto wish = [&wishes](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -41,21 +43,25 @@ class BatchedMatmul {
     };
     wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{gemm_.workspace.size()});
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    cublasLtMatmulHeuristicResult_t result{};
+    std::array<cublasLtMatmulHeuristicResult_t, 8> results{};
     int found = 0;
-    CheckBlas(cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &layouts_[kA], &layouts_[kB],
-                                             &layouts_[kC], &layouts_[kD], &wishes, 1, &result, &found),
-              "list its algorithms");
-    if (found == 0) throw NoKernel("cuBLASLt has no algorithm for a batch of GEMMs of these sizes");
-    return result.algo;
+    CheckBlas(
+        cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &layouts_[kA], &layouts_[kB], &layouts_[kC],
+                                       &layouts_[kD], &wishes, results.size(), results.data(), &found),
+        "list its algorithms");
+    for (const cublasLtMatmulHeuristicResult_t& result : std::span(results).first(found)) {
+      if (result.state != CUBLAS_STATUS_SUCCESS || Run(result.algo, stream) != CUBLAS_STATUS_SUCCESS)
+        continue;
+      Check(cudaStreamSynchronize(stream), "try a GEMM");
+      return result.algo;
+    }
+    throw NoKernel("cuBLASLt has no algorithm for a batch of GEMMs of these sizes");
   }
 
-  void Run(const cublasLtMatmulAlgo_t& algorithm, cudaStream_t stream) {
-    CheckBlas(
-        cublasLtMatmul(handle_, &operation_, &gemm_.alpha, views_[kA].data, &layouts_[kA], views_[kB].data,
-                       &layouts_[kB], &gemm_.beta, views_[kC].data, &layouts_[kC], views_[kD].data,
-                       &layouts_[kD], &algorithm, gemm_.workspace.data(), gemm_.workspace.size(), stream),
-        "multiply matrices");
+  cublasStatus_t Run(const cublasLtMatmulAlgo_t& algorithm, cudaStream_t stream) {
+    return cublasLtMatmul(handle_, &operation_, &gemm_.alpha, views_[kA].data, &layouts_[kA], views_[kB].data,
+                          &layouts_[kB], &gemm_.beta, views_[kC].data, &layouts_[kC], views_[kD].data,
+                          &layouts_[kD], &algorithm, gemm_.workspace.data(), gemm_.workspace.size(), stream);
   }
 
  private:
@@ -75,14 +81,9 @@ Kernel Gemms::Bind(const BatchedGemm& gemm) {
   const auto [entry, is_new] = chosen_for_batches_.try_emplace(
       {gemm.count, gemm.a.dtype, gemm.a.rows, gemm.a.cols, gemm.b.rows, gemm.b.cols, gemm.transpose_a ? 1 : 0,
        gemm.transpose_b ? 1 : 0, gemm.addend ? 1 : 0, std::ssize(gemm.workspace)});
-  if (is_new) {
-    // Running it loads its code, which a step must not have to do.
-    entry->second = matmul->FirstChoice();
-    matmul->Run(entry->second, trial_stream_);
-    Check(cudaStreamSynchronize(trial_stream_), "try a GEMM");
-  }
+  if (is_new) entry->second = matmul->Choose(trial_stream_);
   return {.launch = [matmul, algorithm = entry->second](Stream stream) {
-    matmul->Run(algorithm, ToCuda(stream));
+    CheckBlas(matmul->Run(algorithm, ToCuda(stream)), "multiply matrices");
   }};
 }
 

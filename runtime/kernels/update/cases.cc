@@ -175,11 +175,12 @@ void Iterations(Case& c) {
   int64_t bytes = 0;
   for (const auto& [split, rows, cols] :
        {std::tuple(pb::OwnedMatrices::ROWS, 48, 64), std::tuple(pb::OwnedMatrices::COLUMNS, 40, 72),
-        std::tuple(pb::OwnedMatrices::WHOLE, 37, 91), std::tuple(pb::OwnedMatrices::ROWS, 8, 8)}) {
+        std::tuple(pb::OwnedMatrices::WHOLE, 37, 91), std::tuple(pb::OwnedMatrices::ROWS, 8, 8),
+        std::tuple(pb::OwnedMatrices::WHOLE, 1, 64)}) {
     pb::OwnedMatrices& matrices = *op.add_matrices();
-    matrices.set_owner(op.matrices_size() < 4 ? 1 : 0);
+    matrices.set_owner(op.matrices_size() != 4 ? 1 : 0);
     matrices.set_offset(offset);
-    matrices.set_count(2);
+    matrices.set_count(rows == 40 ? 1 : 2);
     matrices.set_rows(rows);
     matrices.set_cols(cols);
     matrices.set_split(split);
