@@ -72,7 +72,13 @@ void CheckReplaceable(const fs::path& target, const fs::path& given, const std::
 fs::path FreeTarget(const fs::path& given, const std::vector<fs::path>& inputs, bool force) {
   fs::path target = weakly_canonical(absolute(given));
   if (!target.has_filename()) target = target.parent_path();
-  if (!exists(target)) return target;
+  if (!exists(target)) {
+    if (target.filename().string().starts_with("step-") && !PublishedIn(target.parent_path()).empty()) {
+      throw Error("the run in {} would take {} for a damaged checkpoint; name a folder outside it",
+                  target.parent_path().string(), given.string());
+    }
+    return target;
+  }
   if (HoldsAnything(target)) CheckReplaceable(target, given, inputs, force);
   if (IsWithin(".", target) || IsMountPoint(target)) {
     throw Error(
