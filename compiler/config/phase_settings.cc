@@ -7,6 +7,7 @@
 #include <numbers>
 #include <set>
 
+#include "compiler/config/plan_settings.h"
 #include "compiler/config/run_length.h"
 #include "schema/phases.h"
 #include "schema/schedule.h"
@@ -175,7 +176,8 @@ void ShareEvaluation(std::vector<Config>& phases, const std::vector<bool>& sets_
   for (const Config& phase : phases) {
     steps += TotalSteps(phase.settings.training());
     for (const pb::Data::Evaluated& dataset : phase.settings.data().evaluated()) {
-      if (listed.emplace(dataset.path(), dataset.whole()).second) *all.add_evaluated() = dataset;
+      if (listed.emplace(PlainDatasetPath(dataset.path()), dataset.whole()).second)
+        *all.add_evaluated() = dataset;
     }
   }
   int64_t tokens = 0;

@@ -1,6 +1,7 @@
 #include "compiler/config/plan_settings.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 #include "compiler/config/captured_layers.h"
@@ -108,9 +109,9 @@ void FillOptimizer(const Spec& spec, pb::Optimizer& optimizer) {
 // A dataset that is named twice has one loss.
 void ListEvaluated(const DataSpec& spec, pb::Data& data) {
   for (const bool whole : {false, true}) {
-    std::set<std::string_view> seen;
+    std::set<std::string> seen;
     for (const std::string& path : whole ? spec.validation_paths : spec.paths) {
-      if (!seen.insert(path).second) continue;
+      if (!seen.insert(PlainDatasetPath(path)).second) continue;
       pb::Data::Evaluated& dataset = *data.add_evaluated();
       dataset.set_path(path);
       dataset.set_whole(whole);
@@ -202,6 +203,12 @@ void FillJob(const JobSpec& spec, pb::Job& job) {
 }
 
 }  // namespace
+
+std::string PlainDatasetPath(const std::string& path) {
+  std::filesystem::path plain = std::filesystem::path(path).lexically_normal();
+  if (plain.extension() == ".bin" || plain.extension() == ".idx") plain.replace_extension();
+  return plain;
+}
 
 pb::Target TargetOf(const ClusterSpec& cluster) {
   static_assert(static_cast<int>(GpuArchitecture::kBlackwell) == pb::Target::Architecture_MAX);

@@ -5,6 +5,9 @@
 
 namespace mplan {
 
+// The same for "./data/web.bin" as for "data/web".
+std::string PlainDatasetPath(const std::string& path);
+
 pb::Target TargetOf(const ClusterSpec& cluster);
 
 // What a valid spec's plan says of target, training, optimizer, data, logging, checkpoints, capture and job.
