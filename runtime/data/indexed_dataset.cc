@@ -147,6 +147,17 @@ void IndexedDataset::CheckSequences() const {
   }
 }
 
+int64_t IndexedDataset::DocumentOf(int64_t sequence) const {
+  if (documents() == sequences() || documents() < 1) return sequence;
+  const char* bounds = offsets_ + sizeof(int64_t) * header_.sequences;
+  int64_t first = 0;
+  for (int64_t end = documents(); end - first > 1;) {
+    const int64_t middle = first + (end - first) / 2;
+    (Load<int64_t>(bounds, middle) <= sequence ? first : end) = middle;
+  }
+  return first;
+}
+
 int64_t IndexedDataset::Start(int64_t sequence) const {
   if (sequence == sequences()) return tokens();
   const int64_t start = Load<int64_t>(offsets_, sequence) / token_bytes_;

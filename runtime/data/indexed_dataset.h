@@ -34,6 +34,8 @@ class IndexedDataset {
   int64_t Length(int64_t sequence) const { return Load<int32_t>(lengths_, sequence); }
   // The position of a sequence's first token, or the number of tokens for one past the last.
   int64_t Start(int64_t sequence) const;
+  // A document is one sequence, unless it was split into sentences.
+  int64_t DocumentOf(int64_t sequence) const;
   int64_t TokensIn(Range sequences) const { return Start(sequences.end) - Start(sequences.begin); }
 
   // Throws, naming the file and the place, on an id outside [0, vocab).

@@ -24,6 +24,7 @@ class LaterSamples final : public Samples {
     samples_->Read(index - first_, tokens);
   }
   int32_t DatasetOf(int64_t index) const override { return samples_->DatasetOf(index - first_); }
+  SampleOrigin OriginOf(int64_t index) const override { return samples_->OriginOf(index - first_); }
 
  private:
   int64_t first_;

@@ -66,13 +66,23 @@ int64_t Blend::TakenBefore(int64_t index, size_t component) const {
          std::count(choices_.begin() + tally * kTallyInterval, choices_.begin() + index, component);
 }
 
-void BlendedSamples::Read(int64_t index, std::span<int32_t> tokens) const {
+std::pair<const Samples&, int64_t> BlendedSamples::Find(int64_t index) const {
   CheckSampleIndex(*this, index);
   const size_t component = blend_.ComponentOf(index);
   const int64_t place = blend_.TakenBefore(index, component);
   blend_.table().RequireReadable();
   if (!components_[component]) blend_.table().RefuseDamage();
-  components_[component]->Read(place, tokens);
+  return {*components_[component], place};
+}
+
+void BlendedSamples::Read(int64_t index, std::span<int32_t> tokens) const {
+  const auto [component, place] = Find(index);
+  component.Read(place, tokens);
+}
+
+SampleOrigin BlendedSamples::OriginOf(int64_t index) const {
+  const auto [component, place] = Find(index);
+  return component.OriginOf(place);
 }
 
 }  // namespace mplan

@@ -45,8 +45,12 @@ class BlendedSamples final : public Samples {
   int64_t size() const override { return blend_.size(); }
   void Read(int64_t index, std::span<int32_t> tokens) const override;
   int32_t DatasetOf(int64_t index) const override { return static_cast<int32_t>(blend_.ComponentOf(index)); }
+  SampleOrigin OriginOf(int64_t index) const override;
 
  private:
+  // The component that has the sample, and its place there.
+  std::pair<const Samples&, int64_t> Find(int64_t index) const;
+
   Blend blend_;
   std::vector<std::unique_ptr<Samples>> components_;
 };

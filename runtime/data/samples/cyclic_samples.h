@@ -20,6 +20,7 @@ class CyclicSamples final : public Samples {
   int64_t size() const override { return samples_->size(); }
   void Read(int64_t index, std::span<int32_t> tokens) const override;
   int32_t DatasetOf(int64_t index) const override { return samples_->DatasetOf(table_.At(order_, index)); }
+  SampleOrigin OriginOf(int64_t index) const override { return samples_->OriginOf(table_.At(order_, index)); }
 
  private:
   std::unique_ptr<Samples> samples_;

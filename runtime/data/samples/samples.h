@@ -2,10 +2,18 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "support/error.h"
 
 namespace mplan {
+
+// Where a sample's tokens lie.
+struct SampleOrigin {
+  std::string dataset;             // Its files' common prefix. Empty for synthetic tokens.
+  std::vector<int64_t> documents;  // Counted from 0, in those files.
+};
 
 // The samples of one split, in training order. Reading is safe from any thread.
 class Samples {
@@ -16,6 +24,8 @@ class Samples {
   virtual void Read(int64_t index, std::span<int32_t> tokens) const = 0;
   // Where the sample comes from, as a place in `data.paths`.
   virtual int32_t DatasetOf(int64_t /*index*/) const { return 0; }
+  // Only of training samples.
+  virtual SampleOrigin OriginOf(int64_t /*index*/) const { return {}; }
 };
 
 struct SampleFormat {

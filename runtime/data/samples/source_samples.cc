@@ -25,9 +25,10 @@ SourceSamples::SourceSamples(std::shared_ptr<const IndexedDataset> dataset, Rang
 void SourceSamples::Read(int64_t index, std::span<int32_t> tokens) const {
   CheckSampleIndex(*this, index);
   try {
-    const uint64_t window = windows_.empty() ? table_.At(wide_windows_, index) : table_.At(windows_, index);
-    if (std::cmp_greater_equal(window, size())) table_.RefuseDamage();
-    ReadWindow(static_cast<int64_t>(window), tokens);
+    VisitSample(index, [this, &tokens](int64_t sequence, Range piece) {
+      dataset_->Read(dataset_->Start(sequence) + piece.begin, tokens.first(piece.size()), format_.vocab);
+      tokens = tokens.subspan(piece.size());
+    });
   } catch (const Error&) {
     dataset_->RequireUnchanged();  // If it has changed, that is the cause.
     throw;
@@ -36,29 +37,39 @@ void SourceSamples::Read(int64_t index, std::span<int32_t> tokens) const {
   table_.RequireReadable();
 }
 
-void SourceSamples::ReadWindow(int64_t window, std::span<int32_t> tokens) const {
-  int64_t offset = window * format_.seq_length;
+SampleOrigin SourceSamples::OriginOf(int64_t index) const {
+  SampleOrigin origin{.dataset = dataset_->prefix()};
+  VisitSample(index, [this, &origin](int64_t sequence, Range /*piece*/) {
+    origin.documents.push_back(dataset_->DocumentOf(sequence));
+  });
+  return origin;
+}
+
+void SourceSamples::VisitSample(int64_t index, const Visitor& visit) const {
+  const uint64_t window = windows_.empty() ? table_.At(wide_windows_, index) : table_.At(windows_, index);
+  if (std::cmp_greater_equal(window, size())) table_.RefuseDamage();
+  int64_t offset = static_cast<int64_t>(window) * format_.seq_length;
   int64_t end = 0;
-  std::span<int32_t> inputs = tokens.first(format_.seq_length);
-  for (int64_t part = std::ranges::upper_bound(part_offsets_, offset) - part_offsets_.begin() - 1;
-       !inputs.empty(); ++part) {
+  int64_t left = format_.seq_length;
+  for (int64_t part = std::ranges::upper_bound(part_offsets_, offset) - part_offsets_.begin() - 1; left > 0;
+       ++part) {
     const int64_t start = table_.At(part_starts_, part) + offset - table_.At(part_offsets_, part);
-    const int64_t count = std::min(table_.At(part_offsets_, part + 1) - offset, std::ssize(inputs));
+    const int64_t count = std::min(table_.At(part_offsets_, part + 1) - offset, left);
     if (count <= 0) table_.RefuseDamage();
-    ReadStream(start, inputs.first(count));
-    inputs = inputs.subspan(count);
+    VisitStream(start, count, visit);
+    left -= count;
     offset += count;
     end = start + count;
   }
   // The last label is what really follows, whether or not that is unread. The epoch that follows another
   // may not have been drawn yet, so the start of the stream stands in for it.
-  ReadStream(end >= first_end_ && end % epoch_tokens_ == 0 ? 0 : end, tokens.last(1));
+  VisitStream(end >= first_end_ && end % epoch_tokens_ == 0 ? 0 : end, 1, visit);
 }
 
-void SourceSamples::ReadStream(int64_t start, std::span<int32_t> tokens) const {
+void SourceSamples::VisitStream(int64_t start, int64_t count, const Visitor& visit) const {
   const int64_t landmark = std::ranges::upper_bound(landmarks_, start) - landmarks_.begin() - 1;
   int64_t skip = start - table_.At(landmarks_, landmark);
-  for (int64_t place = landmark * SourceArrays::kLandmarkInterval; !tokens.empty(); ++place) {
+  for (int64_t place = landmark * SourceArrays::kLandmarkInterval; count > 0; ++place) {
     const int64_t sequence = sequences_.begin + table_.At(order_, place);
     if (sequence >= sequences_.end) table_.RefuseDamage();
     const int64_t length = dataset_->Length(sequence);
@@ -66,9 +77,9 @@ void SourceSamples::ReadStream(int64_t start, std::span<int32_t> tokens) const {
       skip -= length;
       continue;
     }
-    const int64_t count = std::min(length - skip, std::ssize(tokens));
-    dataset_->Read(dataset_->Start(sequence) + skip, tokens.first(count), format_.vocab);
-    tokens = tokens.subspan(count);
+    const int64_t taken = std::min(length - skip, count);
+    visit(sequence, {skip, skip + taken});
+    count -= taken;
     skip = 0;
   }
 }

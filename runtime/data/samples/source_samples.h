@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "runtime/data/indexed_dataset.h"
@@ -17,10 +18,14 @@ class SourceSamples final : public Samples {
 
   int64_t size() const override { return std::ssize(windows_) + std::ssize(wide_windows_); }
   void Read(int64_t index, std::span<int32_t> tokens) const override;
+  SampleOrigin OriginOf(int64_t index) const override;
 
  private:
-  void ReadWindow(int64_t window, std::span<int32_t> tokens) const;
-  void ReadStream(int64_t start, std::span<int32_t> tokens) const;
+  // It gets a sequence, and which of its tokens come next in the sample.
+  using Visitor = std::function<void(int64_t sequence, Range tokens)>;
+
+  void VisitSample(int64_t index, const Visitor& visit) const;
+  void VisitStream(int64_t start, int64_t count, const Visitor& visit) const;
 
   std::shared_ptr<const IndexedDataset> dataset_;
   Range sequences_;
