@@ -59,6 +59,11 @@ bool AreAlike(const Diagnostic& a, const Diagnostic& b) {
   return a.message == b.message && AreAlike(a.location, b.location);
 }
 
+bool IsSupplied(const Layer& layer, const std::string& key) {
+  const auto found = layer.settings.find(key);
+  return found != layer.settings.end() && found->second.supplied;
+}
+
 class PhaseResolver {
  public:
   PhaseResolver(const Stack& stack, Diagnostics& diagnostics) : stack_(stack), diagnostics_(diagnostics) {
@@ -107,6 +112,9 @@ class PhaseResolver {
         Resolve(phase.table, stack_.name, phase.layer, phase.found, shares_schedule);
     if (!config || !was_sound) return;
     *config->settings.mutable_phase() = PhaseAt(index);
+    pb::LearningRate& rate = *config->settings.mutable_optimizer()->mutable_rate();
+    rate.set_peak_is_reached(IsSupplied(phase.layer, "optimizer.lr"));
+    rate.set_initial_is_reached(IsSupplied(phase.layer, "optimizer.warmup_start_lr"));
     configs_.push_back(*std::move(config));
     sets_eval_steps_.push_back(index > 0 && Sets(stack_.phases[index - 1], "train.eval_steps"));
     if (index > 0) RequireSameModel(phase);
@@ -185,6 +193,7 @@ class PhaseResolver {
            .code = "zero-rate",
            .message =
                "this phase learns nothing: it starts from the rate that the one before reached, which is 0",
+           .notes = {"a run that ended that phase early starts this one from the rate that it had then"},
            .hints = {"give it an `optimizer.lr`, or end the schedule before it at an `optimizer.min_lr`"}});
     }
   }

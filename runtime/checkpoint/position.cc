@@ -59,6 +59,11 @@ int32_t ToCredit(const json& value) {
   throw Malformed("its `overflow_credit` is out of range");
 }
 
+std::optional<double> RateIn(const json& object) {
+  const auto rate = object.find("rate");
+  return rate != object.end() ? std::optional(rate->get<double>()) : std::nullopt;
+}
+
 }  // namespace
 
 int64_t ToCount(const json& value, int64_t most) {
@@ -80,6 +85,7 @@ json ToJson(const Position& position) {
   for (const auto& [steps, samples, tokens] : position.stretches)
     object["stretches"].push_back({steps, samples, tokens});
   for (const Leg& leg : position.history) object["history"].push_back(ToJson(leg));
+  if (position.rate) object["rate"] = *position.rate;
   if (!position.amax_history.empty()) object["fp8_levels"] = position.amax_history;
   if (const auto& scale = position.loss_scale) {
     object["loss_scale"] = {{"scale", scale->scale},
@@ -99,7 +105,8 @@ Position ToPosition(const json& object) {
                     .updates = ToCount(object.at("updates")),
                     .trained_samples = ToCount(object.at("trained_samples")),
                     .trained_tokens = ToCount(object.at("trained_tokens")),
-                    .amax_history = object.value("fp8_levels", std::vector<float>{})};
+                    .amax_history = object.value("fp8_levels", std::vector<float>{}),
+                    .rate = RateIn(object)};
   for (const json& stretch : object.at("stretches")) {
     position.stretches.push_back({ToCount(stretch.at(0)), ToCount(stretch.at(1)), ToCount(stretch.at(2))});
     if (const auto [steps, samples, tokens] = position.stretches.back();
@@ -118,11 +125,13 @@ Position ToPosition(const json& object) {
 
 json ToJson(const PhaseRecord& phase) {
   const auto counts = [](const Stretch& all) { return json::array({all.steps, all.samples, all.tokens}); };
-  return {{"index", phase.index},
-          {"name", phase.name},
-          {"consumed", counts(phase.consumed)},
-          {"trained", counts(phase.trained)},
-          {"earlier_ends", phase.earlier_ends}};
+  json object = {{"index", phase.index},
+                 {"name", phase.name},
+                 {"consumed", counts(phase.consumed)},
+                 {"trained", counts(phase.trained)},
+                 {"earlier_ends", phase.earlier_ends}};
+  if (phase.rate) object["rate"] = *phase.rate;
+  return object;
 }
 
 PhaseRecord ToPhaseRecord(const json& object, const Position& position) {
@@ -138,7 +147,8 @@ PhaseRecord ToPhaseRecord(const json& object, const Position& position) {
                              {position.step, position.consumed_samples, position.consumed_tokens}),
           .trained = counts(object.at("trained"),
                             {position.updates, position.trained_samples, position.trained_tokens}),
-          .earlier_ends = std::move(ends)};
+          .earlier_ends = std::move(ends),
+          .rate = RateIn(object)};
 }
 
 }  // namespace mplan

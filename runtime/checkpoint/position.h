@@ -35,11 +35,12 @@ struct Position {
   History history;
   int64_t validation_samples = 0;
   bool owes_validation = false;  // It was saved before this step's had ended.
-  int64_t updates = 0;           // Steps that no overflow skipped, and their samples and tokens.
+  int64_t updates = 0;           // Steps that were not skipped, and their samples and tokens.
   int64_t trained_samples = 0;
   int64_t trained_tokens = 0;
   std::optional<LossScaleState> loss_scale;
   std::vector<float> amax_history;
+  std::optional<double> rate;  // That the schedule has reached.
 };
 
 // The phase that a position lies in, and the run's counts when that began. In the first, all are zero.
@@ -49,6 +50,7 @@ struct PhaseRecord {
   Stretch consumed;
   Stretch trained;                    // Its steps are the updates.
   std::vector<int64_t> earlier_ends;  // The last step of each phase before it.
+  std::optional<double> rate;
 };
 
 // Its message is the middle of a Damage's.

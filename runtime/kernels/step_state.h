@@ -13,6 +13,7 @@ struct RateMarks {
   double warmup_end = 0;
   double decay_start = 0;
   double decay_end = 0;
+  double reached = -1;  // The rate at which the phase before ended. Negative: the plan's holds.
 };
 
 struct StepState {
@@ -44,6 +45,8 @@ struct UpdateRule {
   double initial_rate = 0;
   double peak_rate = 0;
   double minimum_rate = 0;
+  bool initial_is_reached = false;
+  bool peak_is_reached = false;
   Decay decay = Decay::kConstant;
   double clip = 0;
   double minimum_scale = 1;
@@ -62,21 +65,23 @@ MPLAN_PORTABLE double CountedTokens(double tokens, double ignored) {
 }
 
 MPLAN_PORTABLE double LearningRateAt(const UpdateRule& rule, const RateMarks& marks, double samples) {
+  const bool is_known = marks.reached >= 0;
+  const double peak = is_known && rule.peak_is_reached ? marks.reached : rule.peak_rate;
   if (marks.warmup_end > 0 && samples <= marks.warmup_end) {
-    return rule.initial_rate + (rule.peak_rate - rule.initial_rate) * samples / marks.warmup_end;
+    const double initial =
+        is_known && rule.initial_is_reached ? fmin(marks.reached, peak) : rule.initial_rate;
+    return initial + (peak - initial) * samples / marks.warmup_end;
   }
-  if (rule.decay == Decay::kConstant) return rule.peak_rate;
+  if (rule.decay == Decay::kConstant) return peak;
   if (samples > marks.decay_end) return rule.minimum_rate;
-  if (rule.decay == Decay::kInverseSquareRoot) {
-    return fmax(rule.minimum_rate,
-                rule.peak_rate * sqrt(fmax(marks.warmup_end, 1.0)) / sqrt(fmax(samples, 1.0)));
-  }
+  if (rule.decay == Decay::kInverseSquareRoot)
+    return fmax(rule.minimum_rate, peak * sqrt(fmax(marks.warmup_end, 1.0)) / sqrt(fmax(samples, 1.0)));
   const double done = fmax(0.0, (samples - marks.decay_start) / (marks.decay_end - marks.decay_start));
   double left = 1 - done;
   if (rule.decay == Decay::kCosine) left = (1 + cos(M_PI * done)) / 2;
   if (rule.decay == Decay::kExponential) left = 2 * pow(0.5, done) - 1;
   if (rule.decay == Decay::kMinusSqrt) left = 1 - sqrt(done);
-  return rule.minimum_rate + left * (rule.peak_rate - rule.minimum_rate);
+  return rule.minimum_rate + left * (peak - rule.minimum_rate);
 }
 
 MPLAN_PORTABLE void AdjustLossScale(const UpdateRule& rule, bool overflow, StepState& state) {

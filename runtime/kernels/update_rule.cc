@@ -12,6 +12,8 @@ UpdateRule MakeUpdateRule(const pb::Optimizer& optimizer) {
   return {.initial_rate = rate.initial(),
           .peak_rate = rate.peak(),
           .minimum_rate = rate.minimum(),
+          .initial_is_reached = rate.initial_is_reached(),
+          .peak_is_reached = rate.peak_is_reached(),
           .decay = static_cast<Decay>(rate.decay()),
           .clip = optimizer.clip(),
           .minimum_scale = optimizer.loss_scale().minimum(),

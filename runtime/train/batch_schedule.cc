@@ -98,6 +98,7 @@ BatchSchedule::BatchSchedule(const pb::Plan& plan, const Position& start, const 
       origin_(phase.consumed),
       earlier_(Slice(start.stretches, 0, origin_.steps)) {
   LayOut(plan, WithinPhase(start, phase));
+  rate_.marks.reached = phase.rate.value_or(-1);
   if (!plan.phase().shares_schedule()) return;
   // The steps behind the run are the real ones, which need not be those that the plan foresaw.
   std::vector<pb::Stretch> steps;

@@ -50,7 +50,8 @@ PhaseRecord Entering(const pb::Plan& plan, const Position& position, PhaseRecord
           .name = plan.phase().names(index),
           .consumed = {position.step, position.consumed_samples, position.consumed_tokens},
           .trained = {position.updates, position.trained_samples, position.trained_tokens},
-          .earlier_ends = std::move(before.earlier_ends)};
+          .earlier_ends = std::move(before.earlier_ends),
+          .rate = position.rate};
 }
 
 // Gives `use` the newest checkpoint that it finds whole, or else the parent's. Nothing if there is neither.
@@ -121,6 +122,13 @@ Beginning BeginFrom(const Corpus& corpus, const Checkpoint& checkpoint, Start st
   if (const BatchSchedule schedule(plan, position, beginning.phase); schedule.last_step() > position.step) {
     history =
         Continue(std::move(history), corpus.FirstLeg(Split::kTrain), schedule.final_samples(), is_branch);
+  } else if (is_branch && beginning.phase.index > 0) {
+    throw Error(
+        "{0} is at step {1}, the end of the phase `{2}`, which leaves the branch nothing to train; raise "
+        "that "
+        "phase's length, as with `--set phase.{2}.train.steps=N`, append a phase, or branch from an earlier "
+        "checkpoint",
+        path.string(), position.step, beginning.phase.name);
   } else if (is_branch) {
     throw Error(
         "{} is at step {}, after {} tokens, which leaves the branch nothing to train; its length counts from "

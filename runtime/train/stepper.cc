@@ -96,6 +96,10 @@ double Stepper::counted_share() {
   return CountedShare(state(), training_.seq_length(), InFlight(finished_).result->ignored_total);
 }
 
+double Stepper::RateReached() {
+  return LearningRateAt(MakeUpdateRule(plan_.optimizer()), state().marks, state().trained_samples);
+}
+
 void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
   BatchFeed& feed = feed_.value();
   HostBatch samples;

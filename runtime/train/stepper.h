@@ -43,8 +43,11 @@ class Stepper {
   int64_t step() const { return step_; }  // The last that was enqueued.
   // Of the last that was finished.
   const StepState& state() { return InFlight(finished_).result->state; }
-  double counted_share();                                 // Of its tokens: those that have a loss.
-  const Position& position() const { return position_; }  // Only its counts and loss scale move on.
+  double counted_share();  // Of its tokens: those that have a loss.
+  const Position& position() const {
+    return position_;
+  }  // Only its counts and what the device keeps move on.
+  double RateReached();
   double loss() const { return loss_; }
   double step_seconds() const { return step_seconds_; }
 

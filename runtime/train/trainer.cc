@@ -44,7 +44,11 @@ class Trainer {
     const int64_t last =
         std::min(schedule_->last_step(), options_.stop_after.value_or(schedule_->last_step()));
     if (step() >= last && !GoesOn())
-      Say(fmt::format("nothing is left to train: the run ends at step {}", last));
+      Say(fmt::format(
+          "nothing is left to train: the run ends at step {}{}", last,
+          beginning_.phase.index > 0 && IsAtRunsEnd()
+              ? ". Edits to a phase that has ended change nothing: lengthen the last, or append one"
+              : ""));
     if (step() < last) stepper_.Prefetch(schedule_->BatchAt(step() + 1));
     while (true) {
       // Before the validation, which may be long or fail; but a planned stop leaves none to repeat.
@@ -182,6 +186,7 @@ class Trainer {
     position.stretches = schedule_->StretchesThrough(step());
     position.validation_samples = validation_samples_;
     position.owes_validation = owes_validation_;
+    position.rate = stepper_.RateReached();
     position.amax_history = ReadAmaxHistory(run_);
     // Only rank 0 writes the manifest.
     if (run_.rank.index() == 0) Advance(history_, *datasets_.train, position.consumed_samples);

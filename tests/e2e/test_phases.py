@@ -355,3 +355,25 @@ def test_the_other_commands_keep_every_phase(tmp_path):
     assert [each["steps"] for each in explain(tmp_path / "more.toml")["phases"]] == [3, 5, 3, 1]
     (tmp_path / "less.toml").write_text('extends = "run.toml"\nphase = []\n')
     assert "phases" not in explain(tmp_path / "less.toml")
+
+
+def test_an_early_cool_down_starts_from_the_rate_that_the_run_has(tmp_path):
+    planned = train(tmp_path / "planned", BASE | {"train.steps": 40}).column("lr")[8]
+    build(tmp_path, BASE | {"train.steps": 40})
+    start(tmp_path, "--stop-after", 8)
+    build(tmp_path, BASE | {"train.steps": 8}, {"train.steps": 4, "optimizer.schedule": "linear"})
+    start(tmp_path, "--stop-after", 10)
+    rates = start(tmp_path).column("lr")[8:]
+    assert rates == pytest.approx([planned - (planned - 1e-3) * done / 4 for done in range(4)])
+
+
+def test_a_dataset_that_phases_spell_differently_is_evaluated_once(tmp_path):
+    ours = train(tmp_path, BASE, {"train.steps": 1, "data.paths": ["$DATA/./a.bin", "$DATA/b"]})
+    assert {record.get("source") for record in ours.evaluations} == {"$DATA/a", "$DATA/b", None}
+
+
+def test_a_branch_from_the_end_is_told_which_phase_to_lengthen(tmp_path):
+    last = {"name": "last", "train.steps": 1}
+    train(tmp_path, BASE, last)
+    build(tmp_path, BASE | {"train.steps": 9, "checkpoint.dir": "b", "checkpoint.branch_from": "saves"}, last)
+    assert "--set phase.last.train.steps=N" in start(tmp_path, status=1).output
