@@ -13,7 +13,7 @@ mplan_library(mplan_compiler
   SOURCES compile.cc fit.cc intent.cc ${stages}
           cost/block_time.cc cost/corrections.cc cost/hardware.cc cost/kernels.cc cost/live_memory.cc
           cost/memory.cc cost/network.cc cost/pipeline_time.cc cost/time.cc
-          job/container.cc job/directives.cc job/plan_copy.cc job/script.cc job/shell.cc
+          job/container.cc job/directives.cc job/plan_copy.cc job/restarts.cc job/script.cc job/shell.cc
           report/advice.cc report/compare.cc report/html.cc report/json.cc report/phases.cc report/text.cc
           report/toml.cc report/trace.cc report/tuning.cc
           tune/bounds.cc tune/layouts.cc tune/part_cost.cc tune/pins.cc tune/search.cc tune/sketch.cc

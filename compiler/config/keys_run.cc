@@ -400,6 +400,20 @@ void KeyTable::DeclareJob() {
       .Positive(1e6)
       .KnownAs("mem");
   Add("job.exclusive", job.exclusive, "Share no node with other jobs.").Default(false);
+  Add("job.restarts", job.restarts,
+      "How often in a row, without a new checkpoint, a Slurm job starts its ranks again after a fault.")
+      .Default(5)
+      .Between(0, 1e6)
+      .Needs({"`checkpoint.dir`", {"checkpoint.dir"}, [this] { return !spec_.checkpoint.dir.empty(); }}, 0)
+      .KnownAs("max_restarts");
+  Add("job.spare_nodes", job.spare_nodes, "More nodes to ask for, which take the places of those that fail.")
+      .Default(0)
+      .Between(0, 1e4)
+      .Needs({"`checkpoint.dir`, and `job.restarts` above 0",
+              {"checkpoint.dir", "job.restarts"},
+              [this] { return !spec_.checkpoint.dir.empty() && spec_.job.restarts > 0; }},
+             0)
+      .KnownAs("spares hot_spares");
   Add("job.directives", job.directives,
       "More options for the scheduler, such as `[\"--constraint=h100\"]`. Each replaces the script's own of "
       "that name.")

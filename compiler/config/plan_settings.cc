@@ -195,6 +195,8 @@ void FillJob(const JobSpec& spec, pb::Job& job) {
   job.set_memory_gib(spec.memory_gib);
   job.set_qos(spec.qos);
   job.set_exclusive(spec.exclusive);
+  job.set_restarts(spec.restarts);
+  job.set_spare_nodes(spec.spare_nodes);
   for (const std::string& directive : spec.directives) job.add_directives(directive);
   job.set_container_runtime(spec.container_runtime);
   job.set_container_image(spec.container_image);

@@ -347,6 +347,8 @@ struct JobSpec {
   double memory_gib = 0;
   std::string qos;
   bool exclusive = false;
+  int64_t restarts = 0;
+  int64_t spare_nodes = 0;
   std::vector<std::string> directives;
   std::string container_runtime;
   std::string container_image;

@@ -104,7 +104,9 @@ std::string Size(int64_t mib, std::string_view mib_unit, std::string_view gib_un
 std::string ForSlurm(const Request& request) {
   Lines lines("#SBATCH", request.job);
   lines.Add("--job-name=", request.name);
-  lines.Add("--nodes=", std::to_string(request.nodes));
+  lines.Add("--nodes=", std::to_string(request.nodes + request.job.spare_nodes()));
+  // Otherwise Slurm ends the job when it loses a node.
+  if (request.job.spare_nodes() > 0) lines.Add("--no-kill");
   lines.Add("--ntasks-per-node=", std::to_string(request.ranks_per_node));
   // With --gpus-per-task, a rank could not see the GPUs that NCCL needs to reach.
   if (request.has_gpus) lines.Add("--gpus-per-node=", std::to_string(request.ranks_per_node));
@@ -158,6 +160,8 @@ std::string ForCobalt(const Request& request) {
 
 }  // namespace
 
+uint32_t NodeCount(const pb::Plan& plan) { return WorldSize(plan) / plan.placement().gpus_per_node(); }
+
 // Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. To Slurm, zero too means no limit.
 int64_t LimitSeconds(const std::string& limit) {
   if (limit.empty()) return 0;
@@ -184,7 +188,7 @@ std::string Directives(const pb::Plan& plan, const ScriptOptions& options) {
   const Request request{.job = plan.job(),
                         .saves = plan.checkpointing(),
                         .name = JobName(plan.name()),
-                        .nodes = WorldSize(plan) / per_node,
+                        .nodes = NodeCount(plan),
                         .ranks_per_node = per_node,
                         .cores_per_rank = cores > 0 || options.no_gpus ? cores : kDefaultCoresPerGpu,
                         .memory_mib = memory_mib,

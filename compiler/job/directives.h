@@ -6,6 +6,9 @@
 
 namespace mplan {
 
+// That the ranks run on, without the spares.
+uint32_t NodeCount(const pb::Plan& plan);
+
 // The #SBATCH, #PBS or #COBALT lines of a job script.
 std::string Directives(const pb::Plan& plan, const ScriptOptions& options);
 

@@ -7,6 +7,7 @@
 #include "compiler/config/text.h"
 #include "compiler/job/container.h"
 #include "compiler/job/directives.h"
+#include "compiler/job/restarts.h"
 #include "compiler/job/shell.h"
 #include "schema/phases.h"
 #include "schema/rank.h"
@@ -25,23 +26,30 @@ constexpr std::string_view kSrun =
 
 constexpr std::string_view kFindMaster = R"sh(
 # Slurm may order the tasks by its switches, so a step of the same shape says where rank 0 will be.
-# shellcheck disable=SC2016
-first_node=$({} \
-  /bin/sh -c '[ "$SLURM_PROCID" != 0 ] || echo "rank-0=$SLURMD_NODENAME"' | sed -n 's/.*rank-0=//p')
-if [[ -z $first_node ]]; then
-  echo "srun did not say which node has task 0; check that nothing redirects its output, as SLURM_STDOUTMODE does" >&2
-  exit 1
-fi
-# A node's name in Slurm need not be one that resolves.
-MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
-export MASTER_ADDR
+find_master() {{
+  # shellcheck disable=SC2016
+  first_node=$({}{} "$@" \
+    /bin/sh -c '[ "$SLURM_PROCID" != 0 ] || echo "rank-0=$SLURMD_NODENAME"' | sed -n 's/.*rank-0=//p')
+  if [[ -z $first_node ]]; then
+    echo "srun did not say which node has task 0; check that nothing redirects its output, as SLURM_STDOUTMODE does" >&2
+    exit 1
+  fi
+  # A node's name in Slurm need not be one that resolves.
+  MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+  export MASTER_ADDR
+}}
+# shellcheck disable=SC2119
+find_master
 )sh";
 
 constexpr std::string_view kDrawSecret = R"sh(
 # The ranks prove this to each other. It travels only in their environment, and no trace may show it.
 set +x
-MRUN_SECRET=$(od -An -v -tx1 -N32 /dev/urandom | tr -d ' \n')
-export MRUN_SECRET
+draw_secret() {
+  MRUN_SECRET=$(od -An -v -tx1 -N32 /dev/urandom | tr -d ' \n')
+  export MRUN_SECRET
+}
+draw_secret
 )sh";
 
 // It lies outside the run's folder, so that it outlives whatever befalls that.
@@ -64,30 +72,6 @@ if [[ $end =~ ^[0-9]+$ ]]; then export MRUN_END_TIME=$end; else unset MRUN_END_T
 export MRUN_SAVED_MARK=$PWD/.mrun-saved-$SLURM_JOB_ID
 rm -f "$MRUN_SAVED_MARK"
 )sh";
-
-// A shell runs no trap while a command is in the foreground, and `wait` returns after each.
-constexpr std::string_view kRequeue = R"sh( &
-step=$!
-trap 'kill -USR1 "$step" 2>/dev/null || true' USR1 USR2
-# Slurm itself is ending the job, as after scancel. The ranks have been told, and get time to save.
-ending=false
-trap 'ending=true' TERM
-while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
-status=0
-wait "$step" || status=$?
-
-# The run has stopped early, or has failed after it got further than the job before.
-if ((status == {})) || [[ $status != 0 && -e $MRUN_SAVED_MARK ]]; then
-  if ! $ending || [[ $(scontrol show job "$SLURM_JOB_ID") == *Reason=TimeLimit* ]]; then
-    rm -f "$MRUN_SAVED_MARK"
-    for pause in 5 20 0; do
-      if scontrol requeue "$SLURM_JOB_ID"; then break; fi
-      sleep "$pause"
-    done
-  fi
-fi
-rm -f "$MRUN_SAVED_MARK"
-exit "$status")sh";
 
 // Node 0 is this script's child, so the scheduler's signals reach it, and the other ranks end when
 // rank 0 does. Commands go to ssh as input, so that the login shell does not parse them.
@@ -121,10 +105,6 @@ while [[ -n $(jobs -rp) ]]; do
 done
 for child in "${children[@]}"; do wait "$child"; done
 )sh";
-
-int Nodes(const pb::Plan& plan) {
-  return WorldSize(plan) / static_cast<int>(plan.placement().gpus_per_node());
-}
 
 // An image's own variables win over exported ones, and a value on the command line would show in `ps` and in
 // Slurm's accounting. So each enters a container under a second name, and gets its own back inside.
@@ -199,7 +179,7 @@ std::string Preparations(const pb::Plan& plan, const ScriptOptions& options) {
 
 std::string SlurmBody(const pb::Plan& plan, const ScriptOptions& options) {
   const bool saves = !plan.checkpointing().dir().empty();
-  const bool has_nodes = Nodes(plan) > 1;
+  const bool has_nodes = NodeCount(plan) > 1;
   std::string text =
       "\n# Left over from the shell that submitted the job, these would mislead the ranks.\n"
       "unset RANK WORLD_SIZE MASTER_ADDR MASTER_PORT\n"
@@ -207,12 +187,13 @@ std::string SlurmBody(const pb::Plan& plan, const ScriptOptions& options) {
       "unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU\n"
       "# After `sbatch --export=NONE`, srun would not pass on what this script exports.\n"
       "export SLURM_EXPORT_ENV=ALL\n";
-  if (has_nodes) text += fmt::format(kFindMaster, kSrun);
+  if (saves) text += ChooseNodes(plan);
+  if (has_nodes) text += fmt::format(kFindMaster, kSrun, Placement(plan));
   if (saves) text += kFindEnd;
   text += Preparations(plan, options);
-  if (has_nodes && HasContainer(plan.job())) text += kMakeFolders;
-  return fmt::format("{}{}{} \"${{command[@]}}\"{}\n", text, Array("command", Command(plan.job(), options)),
-                     kSrun, saves ? fmt::format(kRequeue, kExitResumable) : "");
+  if ((has_nodes || plan.job().spare_nodes() > 0) && HasContainer(plan.job())) text += kMakeFolders;
+  return text + Array("command", Command(plan.job(), options)) +
+         (saves ? RunAndRestart(plan, kSrun) : fmt::format("{} \"${{command[@]}}\"\n", kSrun));
 }
 
 // PBS and Cobalt do not say when a job ends.
@@ -250,6 +231,10 @@ std::string SshBody(const pb::Plan& plan, const ScriptOptions& options) {
         "\"none\"",
         options.scheduler);
   }
+  if (plan.job().spare_nodes() > 0) {
+    throw Error("only a Slurm job can use `job.spare_nodes`; with --scheduler {}, leave that out",
+                options.scheduler);
+  }
   const bool is_pbs = options.scheduler == "pbs";
   const std::string nodes =
       fmt::format(R"sh({}export MRUN_JOB_ID=${}
@@ -261,8 +246,8 @@ if ((${{#nodes[@]}} != node_count)); then
   exit 1
 fi
 )sh",
-                  is_pbs ? "cd \"$PBS_O_WORKDIR\"\n" : "", is_pbs ? "PBS_JOBID" : "COBALT_JOBID", Nodes(plan),
-                  is_pbs ? "PBS_NODEFILE" : "COBALT_NODEFILE");
+                  is_pbs ? "cd \"$PBS_O_WORKDIR\"\n" : "", is_pbs ? "PBS_JOBID" : "COBALT_JOBID",
+                  NodeCount(plan), is_pbs ? "PBS_NODEFILE" : "COBALT_NODEFILE");
   return nodes + EndOfLimit(plan) + Preparations(plan, options) +
          Array("command", Command(plan.job(), options)) + Array("passed_on", PassedOn(plan)) +
          fmt::format("\nstopped_early={}", kExitResumable) + std::string(kStartOverSsh);

@@ -125,7 +125,17 @@ int Main(int argc, char** argv) {
   AddSelftestFlags(app, selftest);
   AddEvaluationFlags(app, options);
   AddCaptureFlags(app, options.capture);
+  app.add_option("--restarts", options.restarts,
+                 "With --local, start the ranks again after a fault, at most this often")
+      ->type_name("N")
+      ->check(AtLeast(0))
+      ->needs(local)
+      ->excludes(node_rank, profile)
+      ->excludes("--calibrate", "--evaluate", "--selftest");
   app.callback([&options] {
+    if (options.plan.empty() && !options.evaluate.value_or("").empty())
+      throw CLI::ValidationError("--evaluate",
+                                 "the plan comes first, as in `mrun PLAN --evaluate [CHECKPOINT]`");
     if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
     if (options.calibrate && options.calibrate->empty())
       throw CLI::ValidationError("--calibrate", "expected a file name");

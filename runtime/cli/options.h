@@ -23,6 +23,7 @@ struct RunOptions {
   std::string phase;                    // The one to rehearse, profile or evaluate with.
   bool force = false;
   bool local = false;
+  int restarts = 0;
   std::optional<int> node_rank;
   std::string master;  // HOST or HOST:PORT
   std::optional<int> rehearse;

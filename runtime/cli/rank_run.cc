@@ -54,15 +54,21 @@ int RankRun::Run(const pb::Plan& plan, ControlPlane* control_plane) {
 int RankRun::RunPhases(const pb::Plan& run, ControlPlane* control_plane) {
   // What a user can have got wrong comes before what is slow.
   progress_.Enter({.activity = "looking for checkpoints"});
-  if (rank_info_.rank == 0) lock_ = PrepareStart(run, HostName(), DescribeJob(rank_info_));
+  if (rank_info_.rank == 0) {
+    job_.time.Open();
+    lock_ = PrepareStart(run, HostName(), DescribeJob(rank_info_));
+  }
   const std::vector<const pb::Plan*> phases = PhasesOf(run);
   size_t index = run.has_phase() ? ChoosePhase(run, control_plane) : 0;
   while (true) {
     const Ending ending = TrainPhase(*phases.at(index), control_plane);
     if (ending == Ending::kFinished || ending == Ending::kStoppedEarly) {
       CloseFiles();
+      if (rank_info_.rank == 0 && !options_.profile) fmt::print("{}\n", job_.time.Describe());
+      std::fflush(stdout);
       return ending == Ending::kStoppedEarly ? kExitResumable : 0;
     }
+    job_.time.Enter(TimeAccount::Use::kStartUp);
     Close(control_plane);
     index = ending == Ending::kPhaseIsOver ? index + 1 : ChoosePhase(run, control_plane);
   }

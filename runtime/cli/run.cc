@@ -11,8 +11,10 @@
 #include "runtime/comm/nccl.h"
 #include "runtime/comm/variables.h"
 #include "runtime/launch/control_plane.h"
+#include "runtime/launch/faults.h"
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/local.h"
+#include "runtime/launch/restarts.h"
 #include "runtime/launch/secret.h"
 #include "runtime/launch/stop_signals.h"
 #include "runtime/telemetry/standard_streams.h"
@@ -127,12 +129,12 @@ RankInfo WholeJobRankInfo(const pb::Plan& plan, const Environment& environment) 
   return rank_info;
 }
 
-int RunLocally(const RunOptions& options, const Environment& environment) {
-  const StoredPlan plan = LoadPlanFor(options);
+LocalEnding StartLocalRanks(const RunOptions& options, const StoredPlan& plan,
+                            const Environment& environment) {
   const RankInfo first = options.node_rank
                              ? NodeRankInfo(plan.plan, *options.node_rank, options.master, environment)
                              : WholeJobRankInfo(plan.plan, environment);
-  if (first.world == 1) return RunAlone(options, first, plan.plan);
+  if (first.world == 1 && options.restarts == 0) return {.status = RunAlone(options, first, plan.plan)};
   const Secret secret = first.local_count == first.world ? Secret::Draw() : Secret::Find(environment);
   CatchWarningsOfTheEnd(plan.plan);
   return RunLocalRanks(first.rank, first.local_count, [&](int rank) {
@@ -140,12 +142,25 @@ int RunLocally(const RunOptions& options, const Environment& environment) {
     rank_info.rank = rank;
     rank_info.local_rank = rank - first.rank;
     try {
-      return RunWithPeers(options, rank_info, secret, &plan);
+      return first.world == 1 ? RunAlone(options, first, plan.plan)
+                              : RunWithPeers(options, rank_info, secret, &plan);
     } catch (const std::exception& error) {
+      NoteFault(KindOfFault(error), rank);
       PrintErrors(error.what());
       return kExitFailed;
     }
   });
+}
+
+int RunLocally(const RunOptions& options, const Environment& environment) {
+  const StoredPlan plan = LoadPlanFor(options);
+  const auto start = [&] { return StartLocalRanks(options, plan, environment); };
+  if (options.restarts == 0) return start().status;
+  if (plan.plan.checkpointing().dir().empty()) {
+    throw Error("--restarts goes on from the newest checkpoint, and {} saves none; set `checkpoint.dir`",
+                options.plan.string());
+  }
+  return RunWithRestarts(options.restarts, start);
 }
 
 }  // namespace
@@ -153,8 +168,12 @@ int RunLocally(const RunOptions& options, const Environment& environment) {
 int RunPlan(const RunOptions& options) {
   DropFailedPrints();
   RaiseDescriptorLimit();
-  if (options.local) return RunLocally(options, ReadEnvironment());
-  return RunLaunched(options, ReadEnvironment());
+  try {
+    return options.local ? RunLocally(options, ReadEnvironment()) : RunLaunched(options, ReadEnvironment());
+  } catch (const std::exception& error) {
+    NoteFault(KindOfFault(error));
+    throw;
+  }
 }
 
 }  // namespace mplan

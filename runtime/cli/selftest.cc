@@ -234,7 +234,8 @@ class Selftest {
   void Start(const RunOptions& run, bool is_alone = false) {
     if (!is_alone) ++starts_;
     const fs::path log = Named(fmt::format(".{}.log", is_alone ? "alone" : std::to_string(starts_)));
-    const int status = RunLocalRanks(rank_, 1, [&](int /*rank*/) { return RunChild(run, is_alone, log); });
+    const int status =
+        RunLocalRanks(rank_, 1, [&](int /*rank*/) { return RunChild(run, is_alone, log); }).status;
     if (!Leads()) return;
     const std::string output = exists(log) ? ReadWholeFile(log) : "";
     report_.Quote(part_->name, output, /*with_network=*/part_->kind == Kind::kSpeed);

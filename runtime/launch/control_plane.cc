@@ -4,6 +4,7 @@
 
 #include "runtime/comm/communication_error.h"
 #include "runtime/launch/coordinator.h"
+#include "runtime/launch/faults.h"
 #include "runtime/launch/rendezvous.h"
 
 namespace mplan {
@@ -84,11 +85,13 @@ void ControlPlane::Fail(const std::exception& error) {
   if (dynamic_cast<const CommunicationError*>(&error) != nullptr) std::this_thread::sleep_for(kWaitForCause);
   std::unique_lock lock(mutex_);
   if (changed_.wait_for(lock, std::min(kLinger, timeout_ / 2), [this] { return joined_; })) {
-    link_->Send({.kind = ControlMessage::Kind::kFailed, .fields = {error.what()}});
+    link_->Send(
+        {.kind = ControlMessage::Kind::kFailed, .fields = {error.what(), std::string(KindOfFault(error))}});
     lock.unlock();
     std::this_thread::sleep_for(2 * kLinger);
   }
   // Nobody else may know, so it speaks whatever its rank.
+  NoteFault(KindOfFault(error), rank_info_.rank, rank_info_.node);
   PrintErrors(fmt::format("rank {} on {}: {}", rank_info_.rank, rank_info_.node, error.what()));
   ExitNow(kExitFailed);
 }
@@ -184,6 +187,7 @@ void ControlPlane::Leave(const std::string& why, KnownTo known_to) const {
     std::this_thread::sleep_for(kWaitForCause);
     speaks = true;
   }
+  if (speaks && known_to == KnownTo::kAllOthers) NoteFault(kDied, 0);
   if (speaks) PrintErrors(why);
   ExitNow(kExitFailed);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/launch/faults.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -35,6 +36,7 @@ void Coordinator::Run() {
     }
     Linger();
   } catch (const std::exception& error) {
+    NoteFault(kLastingError);
     Announce(error.what());
   }
   if (verdict_) ExitNow(kExitFailed);
@@ -80,7 +82,7 @@ void Coordinator::Read(int descriptor) {
   if (!messages) {
     // At once, because a launcher that sees a task die soon kills the rest.
     if (peer.hello && !peer.failed) {
-      Blame(*peer.hello,
+      Blame(*peer.hello, kDied,
             "died without a word: it was killed (as for lack of memory), it crashed, or its node was lost",
             Seconds(0));
     }
@@ -121,9 +123,9 @@ bool Coordinator::Admit(Peer& peer, const ControlMessage& message) {
     public_address_ = address;
   const auto [first, is_new] = arrived_.emplace(hello->rank, hello->node);
   if (const std::optional<std::string> difference = CompareHellos(*hello, own_)) {
-    Blame(*hello, *difference, kWaitForMore);
+    Blame(*hello, kLastingError, *difference, kWaitForMore);
   } else if (!is_new) {
-    Blame(*hello,
+    Blame(*hello, kLastingError,
           fmt::format(
               "a duplicate: a process on {} has the same rank; give each its own RANK or --node-rank, and "
               "each job its own port",
@@ -143,7 +145,7 @@ void Coordinator::Handle(Peer& peer, const ControlMessage& message) {
   } else if (message.kind == ControlMessage::Kind::kFailed) {
     peer.failed = true;
     ++failed_;
-    Blame(*peer.hello, message[0], kWaitForMore);
+    Blame(*peer.hello, message[1], message[0], kWaitForMore);
   } else if (message.kind == ControlMessage::Kind::kReady || message.kind == ControlMessage::Kind::kDone) {
     peer.ready = true;
     peer.awaits_others = false;
@@ -158,7 +160,9 @@ void Coordinator::Handle(Peer& peer, const ControlMessage& message) {
   }
 }
 
-void Coordinator::Blame(const Hello& hello, const std::string& text, Seconds wait_for_more) {
+void Coordinator::Blame(const Hello& hello, std::string_view kind, const std::string& text,
+                        Seconds wait_for_more) {
+  if (failures_.empty()) NoteFault(kind, hello.rank, hello.node);
   failures_.Add(hello, text);
   announce_at_ = std::min(announce_at_.value_or(Seconds::max()), now_ + wait_for_more);
 }
@@ -170,7 +174,10 @@ void Coordinator::OpenBarrier() {
       if (peer.hello) ranks.at(peer.hello->rank) = {*peer.hello, peer.fingerprint};
     }
     CompareFingerprints(*plan_, launcher_, ranks, failures_);
-    if (!failures_.empty()) return Announce(failures_.Describe(/*world=*/0));
+    if (!failures_.empty()) {
+      NoteFault(kLastingError);
+      return Announce(failures_.Describe(/*world=*/0));
+    }
   }
   for (auto& [descriptor, peer] : peers_) {
     if (std::exchange(peer.ready, false))
@@ -186,18 +193,18 @@ void Coordinator::OpenBarrier() {
 void Coordinator::CheckClocks() {
   if (now_ - checked_at_ < kTick) return;
   checked_at_ = now_;
-  if (std::ssize(arrived_) < own_.world && now_ > timeout_) return Announce(DescribeAbsent());
+  if (std::ssize(arrived_) < own_.world && now_ > timeout_) return AnnounceAbsent();
   const Seconds limit = timeout_ + HeartbeatInterval(timeout_);
   const bool stalled = now_ - moved_at_ > limit;
   for (const auto& [descriptor, peer] : peers_) {
     const bool is_silent = now_ - peer.heard_at > std::max(limit, kLeastSilence);
-    if (peer.hello && (is_silent || (stalled && peer.awaits_others))) return Announce(DescribeStall());
+    if (peer.hello && (is_silent || (stalled && peer.awaits_others))) return AnnounceStall();
   }
   if (stalled && !warned_) WarnOfSlowRanks();
   warned_ = stalled;
 }
 
-std::string Coordinator::DescribeAbsent() const {
+void Coordinator::AnnounceAbsent() {
   std::vector<int> absent;
   for (int rank = 0; rank < own_.world; ++rank) {
     if (!arrived_.contains(rank)) absent.push_back(rank);
@@ -207,30 +214,33 @@ std::string Coordinator::DescribeAbsent() const {
           ? ""
           : fmt::format("; a process at {} came with another secret, so give all ranks the same MRUN_SECRET",
                         acceptor_.refused());
-  return fmt::format(
+  NoteFault(kNeverArrived, absent.front());
+  Announce(fmt::format(
       "{} did not arrive within {:g} s (`parallel.timeout_seconds`); check that all {} ranks were started, "
       "with the same address and port for rank 0, and that their nodes can reach {}{}",
-      DescribeRanks(absent), timeout_.count(), own_.world, own_.node, refusal);
+      DescribeRanks(absent), timeout_.count(), own_.world, own_.node, refusal));
 }
 
 // The likeliest culprits come first: the silent, and then those that wait for nobody.
-std::string Coordinator::DescribeStall() const {
+void Coordinator::AnnounceStall() {
   Findings findings;
   for (const int suspicion : {2, 1, 0}) {
     for (const auto& [descriptor, peer] : peers_) {
       const bool is_silent = now_ - peer.heard_at > timeout_ / 2 + HeartbeatInterval(timeout_);
       const bool waits = peer.awaits_others || peer.ready;
       if (!peer.hello || suspicion != (is_silent ? 2 : static_cast<int>(!waits))) continue;
+      if (findings.empty())
+        suspicion > 0 ? NoteFault(kHung, peer.hello->rank, peer.hello->node) : NoteFault(kHung);
       findings.Add(*peer.hello, is_silent
                                     ? "not answering, so stopped or frozen; it was last " + peer.activity
                                 : peer.ready ? "waiting for the others"
                                              : peer.activity);
     }
   }
-  return fmt::format(
-      "the run hangs: ranks have waited for each other beyond the timeout of {:g} s "
-      "(`parallel.timeout_seconds`)\n{}",
-      timeout_.count(), findings.Describe(/*world=*/0, "  "));
+  Announce(
+      fmt::format("the run hangs: ranks have waited for each other beyond the timeout of {:g} s "
+                  "(`parallel.timeout_seconds`)\n{}",
+                  timeout_.count(), findings.Describe(/*world=*/0, "  ")));
 }
 
 // Setting up has no limit, since shuffling a large dataset or timing algorithms may take any time.

@@ -44,11 +44,11 @@ class Coordinator {
   // False if it is turned away.
   bool Admit(Peer& peer, const ControlMessage& message);
   void Handle(Peer& peer, const ControlMessage& message);
-  void Blame(const Hello& hello, const std::string& text, Seconds wait_for_more);
+  void Blame(const Hello& hello, std::string_view kind, const std::string& text, Seconds wait_for_more);
   void OpenBarrier();
   void CheckClocks();
-  std::string DescribeAbsent() const;
-  std::string DescribeStall() const;
+  void AnnounceAbsent();
+  void AnnounceStall();
   void WarnOfSlowRanks();
   void TellAll(const ControlMessage& message) const;
   void Announce(const std::string& verdict);

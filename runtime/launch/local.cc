@@ -13,6 +13,7 @@
 #include <map>
 #include <optional>
 
+#include "runtime/launch/faults.h"
 #include "runtime/launch/stop_signals.h"
 #include "support/error.h"
 
@@ -58,7 +59,7 @@ class Children {
     std::exit(run_rank(rank));
   }
 
-  int Wait() {
+  LocalEnding Wait() {
     constexpr timespec kTick = {.tv_sec = 0, .tv_nsec = 100'000'000};
     while (!ranks_.empty()) {
       siginfo_t info{};
@@ -75,7 +76,7 @@ class Children {
     sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
     // A shell that runs this in a loop stops only if it sees the signal.
     if (ended_by_ != 0) std::raise(ended_by_);
-    return status_;
+    return {.status = status_, .was_told_to_stop = forwarded_ != 0};
   }
 
  private:
@@ -112,6 +113,7 @@ class Children {
     if (signal == forwarded_) {
       ended_by_ = signal;
     } else if (!killed_) {
+      NoteFault(kDied, rank);
       fmt::print(stderr, "mrun: error: rank {} was ended by signal {} ({}){}\n", rank, signal,
                  strsignal(signal),
                  signal == SIGKILL ? ", which is also how Linux answers a lack of memory" : "");
@@ -131,7 +133,7 @@ class Children {
 
 }  // namespace
 
-int RunLocalRanks(int first_rank, int count, const std::function<int(int rank)>& run_rank) {
+LocalEnding RunLocalRanks(int first_rank, int count, const std::function<int(int rank)>& run_rank) {
   Children children;
   for (int rank = first_rank; rank < first_rank + count; ++rank) children.Start(rank, run_rank);
   return children.Wait();

@@ -167,7 +167,7 @@ void Saver::Collect(bool is_last) {
   const bool was_test = std::exchange(must_try_first_, false);
   if (outcome.failure.empty()) {
     failures_ = 0;
-    write_seconds_ = outcome.record.write_seconds;
+    latest_ = outcome.record;
     if (run_.reporter != nullptr) run_.reporter->Report(outcome.record);
     if (!outcome.shortage.empty() && !is_last) throw Error("{}", outcome.shortage);
     return;

@@ -38,7 +38,9 @@ class Saver {
 
   bool is_writing() const { return pending_.valid(); }
   // Of the latest save that has ended, or 0.
-  double write_seconds() const { return write_seconds_; }
+  double write_seconds() const { return latest_.write_seconds; }
+  double stall_seconds() const { return latest_.stall_seconds; }
+  int64_t saved_step() const { return latest_.step; }
 
  private:
   struct Outcome {
@@ -59,7 +61,7 @@ class Saver {
   std::optional<Keeper> keeper_;  // Rank 0's.
   int64_t last_step_ = 0;
   bool must_try_first_ = false;
-  double write_seconds_ = 0;
+  CheckpointRecord latest_;
   int failures_ = 0;
   std::atomic<bool> shard_written_ = true;
   std::future<Outcome> pending_;

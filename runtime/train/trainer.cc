@@ -110,6 +110,7 @@ class Trainer {
       timer_.emplace(run_, start.step, deadline_.SecondsToFirstSave(UnixTime()));
     }
     stepper_.StartAt(start, schedule_->rate(), datasets_.train.get());
+    NoteProgress();
     if (!job_.started_at) job_.started_at = std::chrono::steady_clock::now();
     // Until here there was nothing to save, and these ended the process at once.
     if (saver_) CatchStopSignals({SIGTERM, SIGINT, SIGHUP});
@@ -151,7 +152,9 @@ class Trainer {
   void TrainStep(int64_t last) {
     const int64_t next = step() + 1;
     const double loss_scale = stepper_.state().loss_scale;
-    stepper_.Enqueue(schedule_->BatchAt(next), next < last ? schedule_->BatchAt(next + 1) : 0);
+    const int64_t batch_after = next < last ? schedule_->BatchAt(next + 1) : 0;
+    job_.time.EnterStep(next);
+      stepper_.Enqueue(schedule_->BatchAt(next), batch_after);
     owes_validation_ =
         validation_ && (step() % static_cast<int64_t>(training_.eval_interval()) == 0 || IsAtRunsEnd());
     if (timer_) {
@@ -170,15 +173,24 @@ class Trainer {
     }
     if (!saver_) return;
     saver_->Poll();
+    NoteProgress();
     deadline_.NoteSave(saver_->write_seconds());
     if (saver_->is_writing()) deadline_.NoteWriting(UnixTime());
     if (deadline_.has_timed_save()) timer_->NoteTimedSave();
   }
 
+  void NoteProgress() {
+    if (!saver_) return;
+    job_.time.NoteProgress(std::max(saver_->saved_step(), beginning_.position.step),
+                           stepper_.position().step);
+  }
+
   void Validate() {
+    job_.time.Enter(TimeAccount::Use::kEvaluation);
     validation_samples_ += stepper_.Evaluate(*validation_, datasets_.validation, validation_samples_,
                                              [this] { return MayGoOn(); });
     owes_validation_ = stop_reason_.has_value();
+    NoteProgress();
   }
 
   Manifest Describe(bool is_timed) {
@@ -192,7 +204,8 @@ class Trainer {
     if (run_.rank.index() == 0) Advance(history_, *datasets_.train, position.consumed_samples);
     position.history = history_;
     const double loss = stepper_.loss();
-    lowest_loss_ = lowest_loss_ == 0 ? loss : std::min(lowest_loss_, loss);
+    // There is none if this job has only passed over batches.
+    if (loss > 0) lowest_loss_ = lowest_loss_ == 0 ? loss : std::min(lowest_loss_, loss);
     return {.position = std::move(position),
             .phase = beginning_.phase,
             .retention = {.timed = is_timed,
@@ -205,7 +218,9 @@ class Trainer {
 
   void Save(bool is_timed) {
     if (std::exchange(saved_, step()) == step()) return;
+    job_.time.Enter(TimeAccount::Use::kSaving);
     saver_->Save(Describe(is_timed));
+    NoteProgress();
     timer_->NoteSave();
     deadline_.NoteSaveBegun(UnixTime());
     stepper_.RestartClock();
@@ -214,14 +229,20 @@ class Trainer {
   void Conclude() {
     const bool is_finished = !stop_reason_ && IsAtRunsEnd();
     if (saver_) Save(/*is_timed=*/false);
-    if (test_ && is_finished) stepper_.Evaluate(*test_, datasets_.test, 0, [this] { return MayGoOn(); });
+    if (test_ && is_finished) {
+      job_.time.Enter(TimeAccount::Use::kEvaluation);
+      stepper_.Evaluate(*test_, datasets_.test, 0, [this] { return MayGoOn(); });
+    }
+    if (saver_ || GoesOn()) job_.time.Enter(TimeAccount::Use::kSaving);
     // A job that must stop does so now, and not after the next phase's set-up.
     if (GoesOn() && MayGoOn() && !saver_) job_.handover.Write(run_, Describe(/*is_timed=*/false));
     job_.validation_samples = validation_samples_;
     if (stop_reason_) Say(fmt::format("the run stops after step {}, because {}", step(), *stop_reason_));
     if (saver_) saver_->Finish();
+    NoteProgress();
     if ((is_finished || stop_reason_ == kTrialIsOver) && run_.lock != nullptr) NoteFinishedRun();
-    if (is_finished && stepper_.position().updates == 0 && options_.stops_on_divergence) {
+    if (is_finished && stepper_.position().updates == 0 && plan_.optimizer().has_loss_scale() &&
+        options_.stops_on_divergence) {
       throw Error(
           "the gradient overflowed in every step, so nothing was learnt; train for longer, or lower "
           "`optimizer.loss_scale`");

@@ -7,6 +7,7 @@
 
 #include "runtime/train/handover.h"
 #include "runtime/train/resources.h"
+#include "runtime/train/time_account.h"
 
 namespace mplan {
 
@@ -19,6 +20,7 @@ struct TrainOptions {
 // What lasts from one phase of a job to the next.
 struct JobState {
   Handover handover;
+  TimeAccount time;
   int64_t pieces = 0;  // Of work that the ranks have agreed to begin.
   std::optional<std::chrono::steady_clock::time_point> started_at;
   // A phase's last checkpoint is saved before that step's validation, so it lacks those.

@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 from support.processes import wait_until
 from support.product import BIN, run
-from support.slurm import two_nodes
+from support.slurm import start_slurm
 from support.tokenizing import dataset, refusal, some_texts, write_jsonl
 
 
@@ -194,7 +194,7 @@ def test_an_array_is_split_only_on_request():
 
 def test_a_slurm_array_with_a_task_run_again():
     write_jsonl("corpus/a.jsonl", TEXTS)
-    with two_nodes() as slurm:
+    with start_slurm() as slurm:
 
         def submit(tasks, *options):
             command = f"{BIN}/mdata tokenize corpus -o out {' '.join(options)}"

@@ -8,7 +8,7 @@ import pytest
 
 from support.processes import clean_environment
 from support.product import BIN, TINY_LLAMA, run, sets, train
-from support.slurm import two_nodes
+from support.slurm import start_slurm
 
 TWO_BY_TWO = {"cluster.nodes": 2, "cluster.gpus_per_node": 2}
 PRELOAD = f"export LD_PRELOAD={shlex.quote(str(BIN.parent / 'tests/lib/libplanted_faults.so'))}"
@@ -17,7 +17,7 @@ START = "==== mplan selftest"
 
 @pytest.fixture(scope="module")
 def slurm():
-    with two_nodes() as cluster:
+    with start_slurm() as cluster:
         yield cluster
 
 

@@ -10,14 +10,14 @@ import pytest
 from support.checkpoints import assert_identical, published
 from support.processes import wait_until
 from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics, run, train
-from support.slurm import two_nodes
+from support.slurm import start_slurm
 
 TWO_BY_TWO = TINY_LLAMA | {"cluster.nodes": 2, "cluster.gpus_per_node": 2, "parallel.tensor": 2}
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    with two_nodes() as cluster:
+    with start_slurm() as cluster:
         yield cluster
 
 
@@ -226,8 +226,8 @@ def test_a_job_that_slurm_requeues_does_not_start_again_without_its_checkpoints(
     assert "saves holds no checkpoint, but an earlier job of this run saved one there" in log_of(script, job)
 
 
-def test_a_job_that_has_saved_is_requeued_after_a_rank_dies(slurm, tmp_path):
-    settings = SAVING | {"train.steps": 10**6, "checkpoint.interval": 2}
+def test_without_restarts_a_job_that_has_saved_is_requeued_after_a_rank_dies(slurm, tmp_path):
+    settings = SAVING | {"train.steps": 10**6, "checkpoint.interval": 2, "job.restarts": 0}
     _, job = start_training(slurm, tmp_path, settings, 'echo $$ >"pid-$SLURM_PROCID"')
     wait_until(lambda: list(tmp_path.glob(".mrun-saved-*")))
     os.kill(int((tmp_path / "pid-3").read_text()), signal.SIGKILL)
@@ -241,10 +241,21 @@ def test_a_bad_config_is_not_requeued(slurm, tmp_path):
     assert slurm.wait(job) == "FAILED"
     assert restarts(slurm, job) == 0
     assert "mistyped" in log_of(script, job)
+    assert "start again" not in log_of(script, job)
+
+
+def test_a_rank_that_always_dies_ends_the_job_at_the_second_start(slurm, tmp_path):
+    wrapper = wrap_mrun(tmp_path, "if ((SLURM_PROCID == 3)); then kill -KILL $$; fi")
+    script = write_script(tmp_path, SAVING, "--mrun", wrapper)
+    job = slurm.submit(script)
+    assert slurm.wait(job) == "FAILED"
+    assert log_of(script, job).count("the ranks start again") == 1
+    assert "the same fault has come twice" in log_of(script, job)
+    assert not list(tmp_path.glob(".mrun-*"))
 
 
 def test_a_frozen_rank_is_named(slurm, tmp_path):
-    settings = SAVING | {"train.steps": 10**6, "parallel.timeout_seconds": 4}
+    settings = SAVING | {"train.steps": 10**6, "parallel.timeout_seconds": 4, "job.restarts": 0}
     script, job = start_training(slurm, tmp_path, settings, 'echo $$ >"pid-$SLURM_PROCID"')
     os.kill(int((tmp_path / "pid-3").read_text()), signal.SIGSTOP)
     assert slurm.wait(job) == "FAILED"

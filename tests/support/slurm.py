@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes on this machine's loopback."""
+"""A real Slurm of a few nodes on this machine's loopback."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from support.processes import clean_environment, free_ports, wait_until
 CONF = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
+SlurmctldPort={port}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={folder}/munge.sock,cred_expire=5
 SlurmUser=root
@@ -31,10 +31,11 @@ SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 RealMemory=65536
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 RealMemory=65536
+{nodes}
 PartitionName=p Nodes=ALL Default=YES State=UP
 """
+
+NODE = "NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=8 RealMemory=65536"
 
 SITE_CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/usr/local/etc/slurm.conf", "/run/slurm/conf")
 
@@ -43,6 +44,7 @@ class Slurm:
     def __init__(self, conf):
         # Ranks under a bare srun keep their secret in the home folder.
         self.environment = clean_environment(SLURM_CONF=conf, HOME=conf.parent)
+        self.node_daemons = {}
 
     def run(self, *command, **options):
         return subprocess.run(
@@ -68,7 +70,7 @@ class Slurm:
 
 
 @contextlib.contextmanager
-def two_nodes():
+def start_slurm(node_count=2):
     path = f"{os.environ['PATH']}:/usr/sbin"
     tools = {
         name: shutil.which(name, path=path)
@@ -88,9 +90,10 @@ def two_nodes():
             stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm", ignore_cleanup_errors=True))
         )
         conf = folder / "slurm.conf"
-        conf.write_text(
-            CONF.format(host=socket.gethostname().split(".")[0], folder=folder, ports=free_ports(3))
-        )
+        host, (port, *ports) = socket.gethostname().split(".")[0], free_ports(1 + node_count)
+        names = [f"n{number + 1}" for number in range(node_count)]
+        nodes = [NODE.format(name=name, host=host, port=own) for name, own in zip(names, ports, strict=True)]
+        conf.write_text(CONF.format(host=host, folder=folder, port=port, nodes="\n".join(nodes)))
         slurm = Slurm(conf)
         log = stack.enter_context((folder / "daemons.log").open("w"))
 
@@ -106,23 +109,24 @@ def two_nodes():
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
         daemons = [start("munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files)]
         wait_until(lambda: (folder / "munge.sock").exists() or daemons[0].poll() is not None)
-        daemons += [
-            start("slurmctld", "-D"),
-            start("slurmd", "-D", "-N", "n1"),
-            start("slurmd", "-D", "-N", "n2"),
-        ]
+        daemons.append(start("slurmctld", "-D"))
+        slurm.node_daemons = {name: start("slurmd", "-D", "-N", name) for name in names}
+        daemons += slurm.node_daemons.values()
 
         def is_up():
             if any(daemon.poll() is not None for daemon in daemons):
                 pytest.skip(f"Slurm cannot start here: {(folder / 'daemons.log').read_text()[-500:]}")
-            return slurm.run("sinfo", "--noheader", "--Node", "--format=%t").stdout.split() == [
-                "idle",
-                "idle",
-            ]
+            return (
+                slurm.run("sinfo", "--noheader", "--Node", "--format=%t").stdout.split()
+                == ["idle"] * node_count
+            )
 
         wait_until(is_up)
         try:
             yield slurm
         finally:
             slurm.run("scancel", "--partition=p")
+            for name, daemon in slurm.node_daemons.items():
+                if daemon.poll() is not None:
+                    slurm.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=lost")
             wait_until(lambda: not slurm.run("squeue", "--noheader").stdout)

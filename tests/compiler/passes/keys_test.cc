@@ -243,6 +243,7 @@ void AddRun(std::vector<Case>& cases) {
        {"exclusive", "true"},
        {"directives", "--constraint=h100"},
        {"environment", "A=b"}});
+  Add(cases, "checkpoint.dir=a", "job", {{"restarts", "1"}, {"spare_nodes", "1"}});
   Add(cases, "job.container_runtime=pyxis job.container_image=a.sqsh", "job",
       {{"container_runtime", "apptainer"}, {"container_image", "b.sqsh"}, {"container_mounts", "/data"}});
 }
