@@ -37,6 +37,7 @@ void CheckTotalBounds(const pb::Plan& plan) {
   if (length.unit() == pb::Duration::STEPS) unit_tokens *= plan.training().phases().rbegin()->samples();
   RequireAtMost(kMaxTokens, Real(length.count()) * unit_tokens, "tokens in its length");
   RequireAtMost(kMaxSeconds, plan.checkpointing().minutes(), "minutes between saves");
+  RequireAtMost(kMaxSeconds, plan.checkpointing().mtbf_hours(), "hours between failures");
 }
 
 }  // namespace mplan

@@ -333,6 +333,12 @@ void KeyTable::DeclareCheckpoints() {
       .Between(0, 1e6)
       .Needs(saves)
       .KnownAs("save_minutes train_time_interval");
+  Add("checkpoint.mtbf_hours", checkpoint.mtbf_hours,
+      "The job's mean time between failures. Timed saves then come as often as their measured cost pays for.")
+      .IfUnset("`minutes` alone decides")
+      .Positive(1e6)
+      .Needs(saves)
+      .KnownAs("mtbf mttf");
   Add("checkpoint.keep", checkpoint.keep,
       "How many of the newest checkpoints stay, without counting timed ones. 0 keeps all.")
       .Default(3)

@@ -153,6 +153,7 @@ void FillCheckpointing(const Spec& spec, pb::Checkpointing& checkpointing) {
   checkpointing.set_keep(spec.checkpoint.keep);
   checkpointing.set_margin_seconds(spec.checkpoint.margin_seconds);
   checkpointing.set_minutes(spec.checkpoint.minutes);
+  checkpointing.set_mtbf_hours(spec.checkpoint.mtbf_hours);
   checkpointing.set_keep_every(spec.checkpoint.keep_every);
 }
 

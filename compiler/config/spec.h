@@ -302,6 +302,7 @@ struct CheckpointSpec {
   std::string dir;
   int64_t interval = 0;
   double minutes = 0;
+  double mtbf_hours = 0;
   int64_t keep = 0;
   int64_t keep_every = 0;
   double margin_seconds = 0;

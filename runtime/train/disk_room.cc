@@ -42,7 +42,7 @@ void RequireRoomForRun(const pb::Plan& plan, const fs::path& folder, int64_t ste
   const pb::Checkpointing& settings = plan.checkpointing();
   const int64_t bytes = BytesOfOne(plan);
   const int64_t before_last = MultiplesAfter(step, last_step - 1, settings.interval());
-  const int64_t timed = settings.minutes() > 0 ? 1 : 0;
+  const int64_t timed = settings.minutes() > 0 || settings.mtbf_hours() > 0 ? 1 : 0;
   const int64_t held = std::min<int64_t>(settings.keep() + timed, passing + before_last + timed);
   const int64_t needed = std::max<int64_t>(held - passing, 0) + 1;
   if (needed > *free / bytes) {

@@ -11,12 +11,21 @@ constexpr double kLongestBetweenLooks = 60;
 
 double OrForever(double seconds) { return seconds > 0 ? seconds : HUGE_VAL; }
 
+// Infinite without timed saves. A save costs its stall, and a failure half the time between saves. Young's
+// formula (1974) makes the sum of the two least.
+double SecondsBetweenSaves(const pb::Checkpointing& settings, double stall_seconds) {
+  constexpr double kStallUntilMeasured = 1;
+  const double stall = stall_seconds > 0 ? stall_seconds : kStallUntilMeasured;
+  return std::min(OrForever(settings.minutes() * 60),
+                  OrForever(std::sqrt(2 * stall * settings.mtbf_hours() * 3600)));
+}
+
 }  // namespace
 
 SaveTimer::SaveTimer(const Resources& run, int64_t step, double first_seconds)
     : run_(run),
-      usual_seconds_(OrForever(run.rank.plan().checkpointing().minutes() * 60)),
-      wait_seconds_(std::min(usual_seconds_, OrForever(first_seconds))),
+      wait_seconds_(
+          std::min(SecondsBetweenSaves(run.rank.plan().checkpointing(), 0), OrForever(first_seconds))),
       ever_meets_(
           !run.agreement
                .FirstWord(Topic::kStart, run.rank.index() == 0 && std::isfinite(wait_seconds_) ? "yes" : "")
@@ -32,6 +41,16 @@ bool SaveTimer::IsDue(int64_t step, bool is_writing) {
   stride_ = std::max<int64_t>(steps, 1);
   next_look_ = step + stride_;
   return steps == 0;
+}
+
+void SaveTimer::NoteTimedSave(double stall_seconds) {
+  const pb::Checkpointing& settings = run_.rank.plan().checkpointing();
+  wait_seconds_ = SecondsBetweenSaves(settings, stall_seconds);
+  if (run_.reporter == nullptr || settings.mtbf_hours() == 0 || stall_seconds == 0) return;
+  if (std::exchange(has_announced_, true)) return;
+  run_.reporter->Say(
+      fmt::format("saving every {:.4g} s, for a pause of {:.3g} s and a failure every {:g} hours",
+                  wait_seconds_, stall_seconds, settings.mtbf_hours()));
 }
 
 // 0 if the save is due now.

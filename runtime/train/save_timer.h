@@ -7,7 +7,7 @@
 
 namespace mplan {
 
-// Tells all ranks at the same step that `checkpoint.minutes` have passed since the last save. Only rank 0's
+// Tells all ranks at the same step that it is time for a timed save. Only rank 0's
 // clock counts. The ranks meet to hear it every minute or so, and more often as the time runs out.
 class SaveTimer {
  public:
@@ -17,7 +17,8 @@ class SaveTimer {
   // All ranks ask after they have enqueued each step. No save is due while the last is being written.
   bool IsDue(int64_t step, bool is_writing);
   void NoteSave() { saved_at_ = Clock::now(); }
-  void NoteTimedSave() { wait_seconds_ = usual_seconds_; }
+  // `stall_seconds` is 0 if it was an earlier job's.
+  void NoteTimedSave(double stall_seconds);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -25,7 +26,7 @@ class SaveTimer {
   int64_t StepsToNextLook(bool is_writing);
 
   const Resources& run_;
-  const double usual_seconds_;  // Infinite without `checkpoint.minutes`.
+  bool has_announced_ = false;
   double wait_seconds_;
   const bool ever_meets_;
   Clock::time_point saved_at_ = Clock::now();

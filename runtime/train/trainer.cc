@@ -176,7 +176,7 @@ class Trainer {
     NoteProgress();
     deadline_.NoteSave(saver_->write_seconds());
     if (saver_->is_writing()) deadline_.NoteWriting(UnixTime());
-    if (deadline_.has_timed_save()) timer_->NoteTimedSave();
+    if (deadline_.has_timed_save()) timer_->NoteTimedSave(saver_->stall_seconds());
   }
 
   void NoteProgress() {

@@ -230,6 +230,7 @@ void AddRun(std::vector<Case>& cases) {
        {"margin_seconds", "5"},
        {"init_from", "c"},
        {"minutes", "5"},
+       {"mtbf_hours", "8"},
        {"keep_every", "4"},
        {"branch_from", "c"}});
   Add(cases, "", "log", {{"interval", "1"}, {"norms_interval", "2"}, {"tensorboard_dir", "events"}});
