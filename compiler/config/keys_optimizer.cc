@@ -39,6 +39,11 @@ void KeyTable::DeclareAdam() {
       .Default(1.0)
       .Between(0, 1e30)
       .KnownAs("clip_grad grad_clip max_grad_norm clip_grad_norm gradient_clipping");
+  Add("optimizer.skip_sigmas", adam.skip_sigmas,
+      "Skip a step whose gradient norm is this many standard deviations above the recent steps'. 6 is usual.")
+      .IfUnset("none is skipped")
+      .Between(2, 1000)
+      .KnownAs("sigma_factor grad_norm_skip_threshold");
 
   const Condition bf16{"bf16 or fp8", {"train.precision"}, [&precision = spec_.train.precision] {
                          return precision == Precision::kBf16 || precision == Precision::kFp8;

@@ -118,6 +118,11 @@ void KeyTable::DeclareTraining() {
       .KnownAs(
           "recompute_granularity recompute_activations checkpoint_activations gradient_checkpointing "
           "activation_checkpointing");
+  Add("train.skip_steps", train.skip_steps,
+      "Steps whose batches are consumed without training on them. They count from the run's first, as 1.")
+      .IfUnset("none")
+      .Between(1, kMaxSteps)
+      .KnownAs("iterations_to_skip skip_iterations skip_batches");
   Add("train.seed", train.seed, "Seeds the initial weights, dropout and the sample order.")
       .Default(1234)
       .Between(0, UINT32_MAX);

@@ -70,6 +70,7 @@ void FillTraining(const Spec& spec, pb::Training& training) {
   training.set_eval_steps(spec.train.eval_steps);
   training.set_eval_samples(RunningBatch(spec, spec.train.global_batch));
   training.set_mean_document_length(spec.data.documents.mean_length);
+  for (const int64_t step : spec.train.skip_steps) training.add_skip_steps(step);
 }
 
 void FillLossScale(const LossScaleSpec& spec, pb::LossScale& scale) {
@@ -102,6 +103,7 @@ void FillOptimizer(const Spec& spec, pb::Optimizer& optimizer) {
   rate.set_decay(DecayOf(spec.optimizer));
   FillDurations(spec, rate);
   optimizer.set_clip(spec.optimizer.clip);
+  optimizer.set_skip_sigmas(spec.optimizer.skip_sigmas);
   if (spec.train.precision == Precision::kFp16)
     FillLossScale(spec.optimizer.loss_scale, *optimizer.mutable_loss_scale());
 }

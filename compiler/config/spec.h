@@ -258,6 +258,7 @@ struct TrainSpec {
   Recompute recompute{};
   bool offload_activations = false;
   int64_t loss_chunk_tokens = 0;
+  std::vector<int64_t> skip_steps;
   int64_t seed = 0;
   bool deterministic = false;
   int64_t eval_steps = 0;

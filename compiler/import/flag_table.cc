@@ -166,6 +166,7 @@ constexpr FlagRow kRows[] = {
     Copy("recompute-granularity=", "train.recompute"),
     Switch("recompute-activations", "train.recompute", "selective"),
     Switch("checkpoint-activations activations-checkpoint-method=", "train.recompute", "full"),
+    Derive("iterations-to-skip*", "train.skip_steps", "Both count from 1."),
     Copy("seed=", "train.seed", "1234"),
     Switch("deterministic-mode", "train.deterministic", "true"),
     Derive("eval-iters=", "train.eval_steps", "Default: `100`. Below 0 it is 0."),
@@ -306,15 +307,19 @@ constexpr FlagRow kRows[] = {
              "Checkpoints have one format and hold everything, and a resumed run follows its config."),
     Harmless("exit-duration-in-mins= exit-interval= exit-signal-handler kill-switch-path= trigger-path=",
              "A run saves and stops on a signal or before its job ends, and `mrun` has `--stop-after`."),
+    Harmless("check-for-large-grads check-for-spiky-loss",
+             "Spikes of the loss are always reported, and `optimizer.skip_sigmas` skips large gradients."),
+    Harmless("disable-straggler-on-startup log-straggler straggler-minmax-count=",
+             "Stragglers are always reported."),
     Harmless(
-        "check-for-large-grads check-for-spiky-loss check-weight-hash-across-dp-replicas-interval= "
-        "disable-straggler-on-startup log-batch-size-to-tensorboard log-energy log-memory-to-tensorboard "
+        "check-weight-hash-across-dp-replicas-interval= "
+        "log-batch-size-to-tensorboard log-energy log-memory-to-tensorboard "
         "log-num-zeros-in-grad log-optimizer-states-to-tensorboard log-params-norm log-progress "
-        "log-straggler log-throughput log-timers-to-tensorboard log-validation-ppl-to-tensorboard "
+        "log-throughput log-timers-to-tensorboard log-validation-ppl-to-tensorboard "
         "log-world-size-to-tensorboard logging-level= memory-snapshot-path= moe-per-layer-logging "
         "no-check-for-nan-in-loss-and-grad no-log-loss-scale-to-tensorboard no-one-logger profile "
         "profile-ranks* profile-step-end= profile-step-start= record-memory-history rerun-mode= "
-        "straggler-minmax-count= structured-logs structured-logs-dir= tensorboard-log-interval= "
+        "structured-logs structured-logs-dir= tensorboard-log-interval= "
         "tensorboard-queue-size= timing-log-level= timing-log-option= use-pytorch-profiler wandb-entity= "
         "wandb-entity-name= wandb-exp-name= wandb-project= wandb-project-name= wandb-save-dir=",
         "It concerns logs, checks or profiles."),
@@ -360,8 +365,7 @@ constexpr FlagRow kRows[] = {
     Unsupported("fim-data fim-rate=0 goldfish-loss sft skip-train freeze-all-layers "
                 "logits-load-dir= logits-save-dir= perform-rl-step",
                 "another objective"),
-    Unsupported("iterations-to-skip* mid-level-dataset-surplus=0.005 phase-transition-iterations=",
-                "another order of samples"),
+    Unsupported("mid-level-dataset-surplus=0.005 phase-transition-iterations=", "another order of samples"),
     Unsupported("allow-ambiguous-pad-tokens null-tokenizer-pad-id=-1 hybrid-context-parallel",
                 "padded or packed samples"),
     Unsupported("tokenizer-metadata= tokenizer-special-tokens*",

@@ -61,7 +61,7 @@ constexpr FlagRow kRows[] = {
          "inprocess-last-call-wait= inprocess-max-iterations= inprocess-monitor-process-interval= "
          "inprocess-monitor-thread-interval= inprocess-progress-watchdog-interval= inprocess-restart "
          "inprocess-soft-timeout= inprocess-termination-grace-time=",
-         "It concerns signals and restarts."),
+         "It concerns signals and restarts. See `job.restarts` and `job.spare_nodes`."),
     Idle("app-tag-run-name= app-tag-run-version= config-logger-dir= dump-param-to-param-group-map= "
          "flight-recorder-dump-path= flight-recorder-include-stack-trace flight-recorder-trace-buffer-size= "
          "gpu-sniff-test-interval= log-device-memory-used log-max-attention-logit log-memory-interval= "

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
@@ -126,6 +126,13 @@ void TranslateEvaluation(const Translation& run) {
   if (run.draft.Integer("train.eval_steps") > 0) copy("eval-interval", "train.eval_interval", "1000");
 }
 
+void TranslateSkippedSteps(const Translation& run) {
+  const GivenFlag* steps = run.flags.Find("iterations-to-skip");
+  if (steps == nullptr || steps->values.empty()) return;
+  run.draft.Parse("train.skip_steps", fmt::format("{}", fmt::join(steps->values, ",")),
+                  run.Because(steps->name));
+}
+
 void TranslateOptimizerPrecision(const Translation& run) {
   if (!run.flags.Has("bf16")) return;
   const auto is_bf16 = [&run](std::string_view flag, const std::string& key) {
@@ -177,6 +184,7 @@ void TranslateTraining(const Translation& run) {
   TranslateStages(run);
   TranslateBatches(run);
   TranslateEvaluation(run);
+  TranslateSkippedSteps(run);
   TranslateOptimizerPrecision(run);
   TranslateTokenCounts(run);
   if (run.flags.Has("exit-interval"))

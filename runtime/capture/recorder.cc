@@ -225,7 +225,7 @@ void Recorder::EndStep(const StepRecord& record) {
     store_.Add(ScalarFloatRow{.key = StepKey(batch.key, "grad_norm"), .value = record.grad_norm});
     ++batch.rows;
   }
-  const bool diverged = !std::isfinite(record.loss) || (record.skipped && !record.loss_scale);
+  const bool diverged = !std::isfinite(record.loss) || (record.overflowed() && !record.loss_scale);
   End(diverged ? kAborted : kAccepted, !record.skipped);
   if (!diverged) ReactToLoss();
 }

@@ -87,6 +87,8 @@ json ToJson(const Position& position) {
   for (const Leg& leg : position.history) object["history"].push_back(ToJson(leg));
   if (position.rate) object["rate"] = *position.rate;
   if (!position.amax_history.empty()) object["fp8_levels"] = position.amax_history;
+  if (const auto [mean, variance, steps] = position.norm_range; steps > 0)
+    object["norm_range"] = {{"mean", mean}, {"variance", variance}, {"steps", steps}};
   if (const auto& scale = position.loss_scale) {
     object["loss_scale"] = {{"scale", scale->scale},
                             {"clean_streak", scale->clean_streak},
@@ -114,6 +116,11 @@ Position ToPosition(const json& object) {
       throw Malformed("one of its `stretches` is empty");
   }
   for (const json& leg : object.at("history")) position.history.push_back(ToLeg(leg));
+  if (const auto range = object.find("norm_range"); range != object.end()) {
+    position.norm_range = {.mean = range->at("mean"),
+                           .variance = range->at("variance"),
+                           .steps = static_cast<int32_t>(ToCount(range->at("steps"), kNormMemory))};
+  }
   if (const auto scale = object.find("loss_scale"); scale != object.end()) {
     position.loss_scale = {.scale = scale->at("scale"),
                            .clean_streak = ToSmallCount(scale->at("clean_streak")),

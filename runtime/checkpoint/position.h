@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/data/history.h"
+#include "runtime/kernels/step_state.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -40,6 +41,7 @@ struct Position {
   int64_t trained_tokens = 0;
   std::optional<LossScaleState> loss_scale;
   std::vector<float> amax_history;
+  NormRange norm_range;
   std::optional<double> rate;  // That the schedule has reached.
 };
 

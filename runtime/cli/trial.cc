@@ -11,6 +11,7 @@ pb::Plan ForTrial(pb::Plan plan, int64_t steps) {
   pb::BatchPhase phase = std::ranges::max(training.phases(), {}, &pb::BatchPhase::samples);
   phase.set_steps(steps);
   training.clear_phases();
+  training.clear_skip_steps();
   *training.add_phases() = phase;
 
   // Without samples nothing is evaluated, but evaluation is still bound and its memory counts.

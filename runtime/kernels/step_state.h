@@ -16,6 +16,14 @@ struct RateMarks {
   double reached = -1;  // The rate at which the phase before ended. Negative: the plan's holds.
 };
 
+// Moving averages over about the last kNormMemory steps, of the gradient's norm.
+struct NormRange {
+  double mean = 0;
+  double variance = 0;
+  int32_t steps = 0;  // That they have seen, up to kNormMemory.
+};
+inline constexpr int32_t kNormMemory = 128;
+
 struct StepState {
   // Written by the host before a step whose batch differs from the last.
   int64_t step_samples = 0;
@@ -29,12 +37,13 @@ struct StepState {
   double loss_scale = 1;
   int32_t clean_streak = 0;
   int32_t overflow_credit = 0;
+  NormRange norm_range;
 
   // The outcome of the last PrepareUpdate.
   double learning_rate = 0;
   double gradient_norm = 0;       // Unscaled, before clipping.
   float gradient_multiplier = 0;  // Unscales and clips.
-  int32_t skipped = 0;            // The gradient was not finite.
+  int32_t skipped = 0;            // The gradient was not finite, or far too large.
 };
 
 // Numbered as pb::LearningRate::Decay.
@@ -49,6 +58,7 @@ struct UpdateRule {
   bool peak_is_reached = false;
   Decay decay = Decay::kConstant;
   double clip = 0;
+  double skip_sigmas = 0;
   double minimum_scale = 1;
   int32_t scale_window = 0;  // 0: the loss scale never changes.
   int32_t scale_hysteresis = 0;
@@ -96,6 +106,22 @@ MPLAN_PORTABLE void AdjustLossScale(const UpdateRule& rule, bool overflow, StepS
   }
 }
 
+// Takes a finite norm into the range, and tells whether it lay above. Such a one counts as if it were at the
+// limit: so one spike does not hide the next, and a lasting rise is accepted after a few steps.
+MPLAN_PORTABLE bool IsAboveRange(double sigmas, double norm, NormRange& range) {
+  constexpr int32_t kFewestSteps = 16;
+  constexpr double kLeastDeviation = 0.02;  // Of the mean, or a very steady run would skip ordinary steps.
+  if (sigmas == 0) return false;
+  const double limit = sigmas * fmax(sqrt(range.variance), kLeastDeviation * range.mean);
+  const bool is_above = range.steps >= kFewestSteps && limit > 0 && norm - range.mean > limit;
+  const double distance = is_above ? limit : norm - range.mean;
+  if (range.steps < kNormMemory) ++range.steps;
+  const double weight = 1.0 / range.steps;
+  range.mean += weight * distance;
+  range.variance = (1 - weight) * (range.variance + weight * distance * distance);
+  return is_above;
+}
+
 // Whether MeasureUpdate works on the step that has just been prepared.
 MPLAN_PORTABLE bool MeasuresNorms(const StepState& state, int64_t interval) {
   return interval > 0 && state.skipped == 0 && state.updates % interval == 0;
@@ -112,10 +138,10 @@ MPLAN_PORTABLE void PrepareUpdate(const UpdateRule& rule, float squares, StepSta
                                   double counted_share = 1) {
   const double scale = state.loss_scale * counted_share;
   const bool overflow = !std::isfinite(squares);
-  state.skipped = overflow ? 1 : 0;
   state.gradient_norm = sqrt(static_cast<double>(squares)) / scale;
+  state.skipped = overflow || IsAboveRange(rule.skip_sigmas, state.gradient_norm, state.norm_range) ? 1 : 0;
   state.learning_rate = LearningRateAt(rule, state.marks, state.trained_samples);
-  if (!overflow) {
+  if (state.skipped == 0) {
     const double clip = rule.clip > 0 ? fmin(1.0, rule.clip / (state.gradient_norm + 1e-6)) : 1.0;
     state.gradient_multiplier = static_cast<float>(clip / scale);
     state.trained_samples += static_cast<double>(state.step_samples);

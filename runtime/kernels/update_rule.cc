@@ -16,6 +16,7 @@ UpdateRule MakeUpdateRule(const pb::Optimizer& optimizer) {
           .peak_is_reached = rate.peak_is_reached(),
           .decay = static_cast<Decay>(rate.decay()),
           .clip = optimizer.clip(),
+          .skip_sigmas = optimizer.skip_sigmas(),
           .minimum_scale = optimizer.loss_scale().minimum(),
           .scale_window = static_cast<int32_t>(optimizer.loss_scale().window()),
           .scale_hysteresis = static_cast<int32_t>(optimizer.loss_scale().hysteresis())};

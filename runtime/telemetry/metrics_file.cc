@@ -19,6 +19,17 @@ bool EndsInMidLine(const std::filesystem::path& path) {
   return last != '\n';
 }
 
+nlohmann::ordered_json ToJson(const Spike& spike) {
+  nlohmann::ordered_json object;
+  if (spike.usual_loss) object["usual_loss"] = *spike.usual_loss;
+  object["first_sample"] = spike.first_sample;
+  object["datasets"] = nlohmann::ordered_json::array();
+  for (const auto& [path, share] : spike.datasets)
+    object["datasets"].push_back(
+        {{"path", path}, {"samples", share.samples}, {"documents", share.documents}});
+  return object;
+}
+
 class MetricsFile final : public Reporter {
  public:
   MetricsFile(const std::filesystem::path& path, const pb::Plan& plan)
@@ -51,6 +62,7 @@ class MetricsFile final : public Reporter {
       object["layer_update_norms"] = record.layer_norms->updates;
     }
     if (record.routing) AddRouting(object, *record.routing, record.step);
+    if (record.spike) object["spike"] = ToJson(*record.spike);
     Append(object);
   }
 

@@ -80,8 +80,8 @@ class ProgressLine final : public Reporter {
   std::string Line() const {
     if (!latest_) return "";
     const StepRecord& step = *latest_;
-    std::vector<std::string> fields = {fmt::format("step {}/{}", step.step, steps_),
-                                       fmt::format("loss {:.4f}", step.loss)};
+    std::vector<std::string> fields = {fmt::format("step {}/{}", step.step, steps_)};
+    if (!std::isnan(step.loss)) fields.push_back(fmt::format("loss {:.4f}", step.loss));
     if (step.step >= steps_) {
       fields.push_back("took " + FormatDuration(seconds_));
     } else if (const auto seconds = time_left_.Seconds()) {

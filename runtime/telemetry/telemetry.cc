@@ -9,6 +9,7 @@
 #include "runtime/data/expand_path.h"
 #include "runtime/telemetry/reporters.h"
 #include "runtime/telemetry/terminal.h"
+#include "runtime/telemetry/wording.h"
 
 namespace mplan {
 namespace {
@@ -19,6 +20,7 @@ class AllReporters final : public Reporter {
 
   void Report(const StepRecord& record) override {
     for (const auto& reporter : reporters_) reporter->Report(record);
+    if (record.spike) Say(FormatSpike(record));
   }
   void Report(const EvaluationRecord& record) override {
     for (const auto& reporter : reporters_) reporter->Report(record);

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,10 +33,21 @@ struct LayerNorms {
   std::vector<double> updates;
 };
 
+// A step whose loss or gradient is far too large, and what it read.
+struct Spike {
+  struct Share {
+    int64_t samples = 0;
+    std::set<int64_t> documents;
+  };
+  std::optional<double> usual_loss;  // Absent if the gradient alone stood out.
+  int64_t first_sample = 0;
+  std::map<std::string, Share> datasets;  // By path. None with synthetic tokens.
+};
+
 struct StepRecord {
-  int64_t step = 0;  // From 1.
-  double loss = 0;
-  double grad_norm = 0;  // Not finite on a skipped step.
+  int64_t step = 0;      // From 1.
+  double loss = 0;       // NaN, like the norm, for a batch that was passed over.
+  double grad_norm = 0;  // Not finite after an overflow.
   double lr = 0;
   std::optional<double> loss_scale;  // In fp16: the scale that the next step will use.
   bool skipped = false;
@@ -49,6 +62,10 @@ struct StepRecord {
   std::optional<LayerNorms> layer_norms;
   // By name, the means of the losses that training adds to the next token's, before their weights.
   std::map<std::string, double> other_losses;
+  std::optional<Spike> spike;
+
+  // The step was skipped because its gradient is not finite.
+  bool overflowed() const { return skipped && !std::isfinite(grad_norm); }
 };
 
 struct EvaluationRecord {

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "support/units.h"
 
@@ -29,6 +31,26 @@ std::string FormatDropped(double fraction) { return fmt::format("dropped {:.3g}%
 std::string FormatEvaluation(const EvaluationRecord& record) {
   return fmt::format("{} after step {} | loss {:.4f} | perplexity {:.6g}{}", record.split, record.step,
                      record.loss, std::exp(record.loss), record.is_whole ? "" : " | " + record.source);
+}
+
+std::string FormatSpike(const StepRecord& record) {
+  constexpr int64_t kMostDocuments = 12;
+  const Spike& spike = record.spike.value();
+  std::string text = fmt::format("spike at step {}: ", record.step);
+  text += spike.usual_loss ? fmt::format("the loss is {:.4f}, where recent steps have {:.4f}", record.loss,
+                                         *spike.usual_loss)
+                           : fmt::format("the gradient's norm is {:.3f}", record.grad_norm);
+  if (record.skipped) text += ", and the step was skipped";
+  text +=
+      fmt::format("; it read samples {} to {}", spike.first_sample, spike.first_sample + record.batch - 1);
+  for (const auto& [path, share] : spike.datasets) {
+    const int64_t shown = std::min(std::ssize(share.documents), kMostDocuments);
+    text += fmt::format("\n  {} of {}, from documents {}", share.samples, path,
+                        fmt::join(share.documents.begin(), std::next(share.documents.begin(), shown), ", "));
+    if (const int64_t more = std::ssize(share.documents) - shown; more > 0)
+      text += fmt::format(" and {} more", FormatCount(more));
+  }
+  return text;
 }
 
 }  // namespace mplan

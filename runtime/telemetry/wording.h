@@ -12,5 +12,6 @@ std::string FormatThroughput(double tokens_per_s);  // "12,345 tokens/s"
 std::string FormatMfu(double mfu);                  // "MFU 48.2%"
 std::string FormatDropped(double fraction);         // "dropped 1.25%"
 std::string FormatEvaluation(const EvaluationRecord& record);
+std::string FormatSpike(const StepRecord& record);  // It must have one.
 
 }  // namespace mplan

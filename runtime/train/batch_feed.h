@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <future>
+#include <utility>
 #include <vector>
 
 #include "runtime/data/samples/samples.h"
@@ -24,6 +25,8 @@ class BatchFeed {
   void Prefetch(int64_t count);
   // The prefetched batch. Its memory is reused by the third Prefetch after its own.
   HostBatch Take() { return pending_.get(); }
+  // In place of Take. What is wrong with that batch is then no error.
+  void Drop() { std::exchange(pending_, {}).wait(); }
 
  private:
   // One is being read, one enqueued, and the device may still be copying from the one before.

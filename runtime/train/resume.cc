@@ -196,9 +196,29 @@ class Starter {
     if (manifest.has_optimizer) ListChanges(manifest, position);
   }
 
+  // The steps to skip that lie behind the checkpoint, and that its own config did not skip.
+  std::vector<uint64_t> LateSkips(const Manifest& manifest) const {
+    const nlohmann::json skipped =
+        manifest.config.value("/train/skip_steps"_json_pointer, nlohmann::json::array());
+    std::vector<uint64_t> late;
+    for (const uint64_t step : plan_.training().skip_steps()) {
+      if (std::cmp_less_equal(step, manifest.position.step) &&
+          std::cmp_greater(step, manifest.phase.consumed.steps) &&
+          std::find(skipped.begin(), skipped.end(), step) == skipped.end())
+        late.push_back(step);
+    }
+    return late;
+  }
+
   void ListChanges(const Manifest& manifest, const Position& position) const {
     for (const std::string& change : DescribeChanges(manifest.config, plan_))
       run_.reporter->Say("  changed " + change);
+    if (const std::vector<uint64_t> late = LateSkips(manifest); !late.empty()) {
+      run_.reporter->Say(fmt::format(
+          "  `train.skip_steps` comes too late for {}, which this checkpoint has trained on; to go back, set "
+          "`checkpoint.branch_from` to an earlier one",
+          fmt::join(late, ", ")));
+    }
     if (const Leg& leg = position.history.back(); leg.consumed == 0 && !leg.sources.empty())
       run_.reporter->Say("from here the samples have a new order, with each dataset's unread text first");
   }

@@ -10,6 +10,7 @@
 #include "runtime/kernels/update_rule.h"
 #include "runtime/telemetry/layer_norms.h"
 #include "runtime/telemetry/routing.h"
+#include "runtime/telemetry/wording.h"
 #include "schema/state.h"
 #include "support/error.h"
 
@@ -28,6 +29,7 @@ StepState StateAt(const pb::Optimizer& optimizer, const Position& position, cons
   state.trained_samples = rate.trained_samples;
   state.marks = rate.marks;
   state.updates = position.updates;
+  if (optimizer.skip_sigmas() > 0) state.norm_range = position.norm_range;
   if (position.loss_scale && optimizer.loss_scale().window() > 0) {
     state.loss_scale = std::max(position.loss_scale->scale, optimizer.loss_scale().minimum());
     state.clean_streak =
@@ -42,7 +44,7 @@ void RequireFinite(const StepRecord& record) {
   if (!std::isfinite(record.loss))
     throw Error("the loss is {} at step {}: {}", std::isnan(record.loss) ? "NaN" : "infinite", record.step,
                 kAdvice);
-  if (record.skipped && !record.loss_scale)
+  if (record.overflowed() && !record.loss_scale)
     throw Error("the gradient is NaN or infinite at step {}: {}", record.step, kAdvice);
 }
 
@@ -126,12 +128,34 @@ void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
   in_flight.end->Record();
 }
 
+void Stepper::PassOver(int64_t batch, int64_t next_batch) {
+  Finish();
+  feed_.value().Drop();
+  if (next_batch > 0) Prefetch(next_batch);
+  const StepState unchanged = state();
+  finished_ = ++step_;
+  InFlight(step_).result->state = unchanged;
+  RestartClock();
+  StepRecord record{.step = step_,
+                    .loss = NAN,
+                    .grad_norm = NAN,
+                    .lr = RateReached(),
+                    .skipped = true,
+                    .batch = batch,
+                    .consumed_samples = position_.consumed_samples + batch,
+                    .consumed_tokens = position_.consumed_tokens + batch * training_.seq_length()};
+  if (plan_.optimizer().has_loss_scale()) record.loss_scale = unchanged.loss_scale;
+  if (run_.reporter != nullptr) run_.reporter->Report(record);
+  MoveOn(record);
+}
+
 void Stepper::CatchUp() { FinishUpTo(InFlight(step_).end->Reached() ? step_ : step_ - 1); }
 
 void Stepper::FinishUpTo(int64_t step) {
   while (finished_ < step) {
     Await(*InFlight(++finished_).end, run_.collectives);
-    const StepRecord record = RecordOf(finished_);
+    StepRecord record = RecordOf(finished_);
+    AddFindings(record);
     if (run_.recorder != nullptr) run_.recorder->EndStep(record);
     if (stops_on_divergence_) RequireFinite(record);
     if (run_.reporter != nullptr) run_.reporter->Report(record);
@@ -139,12 +163,25 @@ void Stepper::FinishUpTo(int64_t step) {
   }
 }
 
-void Stepper::Count(const StepRecord& record) {
-  loss_ = record.loss;
-  step_seconds_ = record.step_seconds;
+void Stepper::AddFindings(StepRecord& record) {
+  if (run_.reporter == nullptr) return;
+  record.spike = spikes_.Add(record, feed_.value().samples());
+  // Such a step ends the run without a record.
+  if (record.spike && stops_on_divergence_ && !std::isfinite(record.loss))
+    run_.reporter->Say(FormatSpike(record));
+}
+
+void Stepper::MoveOn(const StepRecord& record) {
   position_.step = record.step;
   position_.consumed_samples = record.consumed_samples;
   position_.consumed_tokens = record.consumed_tokens;
+}
+
+void Stepper::Count(const StepRecord& record) {
+  loss_ = record.loss;
+  step_seconds_ = record.step_seconds;
+  MoveOn(record);
+  position_.norm_range = state().norm_range;
   if (!record.skipped) {
     ++position_.updates;
     position_.trained_samples += record.batch;
@@ -154,7 +191,7 @@ void Stepper::Count(const StepRecord& record) {
 
   const pb::LossScale& rule = plan_.optimizer().loss_scale();
   const StepState& now = state();
-  const bool is_stuck = record.skipped && (rule.window() == 0 || now.loss_scale <= rule.minimum());
+  const bool is_stuck = record.overflowed() && (rule.window() == 0 || now.loss_scale <= rule.minimum());
   const int32_t stuck_steps = is_stuck ? position_.loss_scale.value_or(LossScaleState{}).stuck_steps + 1 : 0;
   position_.loss_scale = {now.loss_scale, now.clean_streak, now.overflow_credit, stuck_steps};
   if (stuck_steps < kMostStuckSteps || !stops_on_divergence_) return;

@@ -13,6 +13,7 @@
 #include "runtime/train/batch_feed.h"
 #include "runtime/train/batch_schedule.h"
 #include "runtime/train/resources.h"
+#include "runtime/train/spikes.h"
 #include "schema/seen_keys.h"
 
 namespace mplan {
@@ -29,6 +30,8 @@ class Stepper {
   void Prefetch(int64_t batch) { feed_.value().Prefetch(batch); }
   // `next_batch` is 0 if no step follows.
   void Enqueue(int64_t batch, int64_t next_batch);
+  // In place of Enqueue: the step consumes its batch, and nothing runs.
+  void PassOver(int64_t batch, int64_t next_batch);
   // Finishes every enqueued step but the last, and that one too if it is done already.
   void CatchUp();
   void Finish() { FinishUpTo(step_); }
@@ -74,6 +77,8 @@ class Stepper {
   void FetchLoss(PinnedResult& result) const;
   void FinishUpTo(int64_t step);
   StepRecord RecordOf(int64_t step);
+  void AddFindings(StepRecord& record);
+  void MoveOn(const StepRecord& record);
   void Count(const StepRecord& record);
   void ReportEvaluation(const HeldOut& held_out, const std::vector<double>& losses) const;
 
@@ -95,6 +100,7 @@ class Stepper {
   int64_t step_ = 0;
   int64_t finished_ = 0;
   Position position_;
+  SpikeFinder spikes_;
   double loss_ = 0;
   double step_seconds_ = 0;
 };

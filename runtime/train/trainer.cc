@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <set>
 
 #include "runtime/capture/recorder.h"
 #include "runtime/launch/requeue.h"
@@ -36,6 +37,7 @@ class Trainer {
         job_(job),
         plan_(run_.rank.plan()),
         training_(plan_.training()),
+        skip_steps_(training_.skip_steps().begin(), training_.skip_steps().end()),
         stepper_(run_, options_.stops_on_divergence),
         deadline_(plan_) {}
 
@@ -154,7 +156,11 @@ class Trainer {
     const double loss_scale = stepper_.state().loss_scale;
     const int64_t batch_after = next < last ? schedule_->BatchAt(next + 1) : 0;
     job_.time.EnterStep(next);
+    if (skip_steps_.contains(next)) {
+      stepper_.PassOver(schedule_->BatchAt(next), batch_after);
+    } else {
       stepper_.Enqueue(schedule_->BatchAt(next), batch_after);
+    }
     owes_validation_ =
         validation_ && (step() % static_cast<int64_t>(training_.eval_interval()) == 0 || IsAtRunsEnd());
     if (timer_) {
@@ -254,6 +260,7 @@ class Trainer {
   JobState& job_;
   const pb::Plan& plan_;
   const pb::Training& training_;
+  const std::set<int64_t> skip_steps_;
   Datasets datasets_;  // Before the feeds, whose threads read it.
   History history_;
   Stepper stepper_;

@@ -252,8 +252,14 @@ def test_an_early_exit_and_the_null_tokenizers_last_token_are_warned_of(tmp_path
 
 def test_a_feature_is_refused_once(tmp_path):
     flags = "--goldfish-loss --goldfish-k 50 --goldfish-h 50"
-    errors = refusal(tmp_path, f"{LAUNCH} {flags} --iterations-to-skip 3 4")
-    assert re.findall(r"error: (\S+)", errors) == ["`--goldfish-loss`", "`--iterations-to-skip`"]
+    errors = refusal(tmp_path, f"{LAUNCH} {flags} --phase-transition-iterations 3,4")
+    assert re.findall(r"error: (\S+)", errors) == ["`--goldfish-loss`", "`--phase-transition-iterations`"]
+
+
+@pytest.mark.parametrize("steps", [[3], [3, 4]])
+def test_iterations_to_skip_keep_their_numbers(tmp_path, steps):
+    config = config_of(tmp_path, f"{LAUNCH} --iterations-to-skip {' '.join(map(str, steps))}")
+    assert config["train"]["skip_steps"] == steps
 
 
 def test_a_batch_schedule_becomes_phases(tmp_path):

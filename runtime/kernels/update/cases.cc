@@ -68,6 +68,16 @@ void StepStates(Case& c) {
   op.set_ignored(c.Normal(pb::F32, {1, 1}, 10));
 }
 
+// One norm lies far above its range, and one far below.
+void NormRanges(Case& c) {
+  c.plan.mutable_optimizer()->set_skip_sigmas(6);
+  for (const double mean : {1.0, 20.0}) {
+    pb::PrepareUpdate& op = *c.AddOp().mutable_prepare_update();
+    op.set_state(c.State({.step_samples = 8, .norm_range = {.mean = mean, .variance = 0.25, .steps = 100}}));
+    op.set_squares(c.Normal(pb::F32, {1, 1}, 100));
+  }
+}
+
 // The results of a PrepareUpdate are the fields of a StepState.
 std::string StateFaults(Device& gpu, const Case& c) {
   // A few units in the last place of the narrowest field.
@@ -90,6 +100,8 @@ std::string StateFaults(Device& gpu, const Case& c) {
     compare("gradient_norm", &StepState::gradient_norm);
     compare("gradient_multiplier", &StepState::gradient_multiplier);
     compare("skipped", &StepState::skipped);
+    if (!IsNear(ours.norm_range.variance, theirs.norm_range.variance, kTolerance))
+      faults += "The gradient's range is not the reference's. ";
   }
   return faults;
 }
@@ -209,6 +221,7 @@ Checks UpdateChecks() {
   return {
       {"initialisation", kAllTypes, [](Case& c) { AddInitialize(c, 1); }},
       {"rate and clipping", {pb::F32}, StepStates, StateFaults},
+      {"the gradient's range", {pb::F32}, NormRanges, StateFaults},
       {"AdamW", kAllTypes, Updates},
       {"Muon's direction and update", kAllTypes, MuonUpdates},
       // Seven results are rounded one after another.

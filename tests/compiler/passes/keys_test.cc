@@ -100,7 +100,8 @@ void AddVariants(std::vector<Case>& cases) {
 }
 
 void AddLayout(std::vector<Case>& cases) {
-  Add(cases, "", "train", {{"loss_chunk_tokens", "8"}, {"offload_activations", "true"}});
+  Add(cases, "", "train",
+      {{"loss_chunk_tokens", "8"}, {"skip_steps", "1,3"}, {"offload_activations", "true"}});
   Add(cases, "", "optimizer", {{"offload", "true"}});
   Add(cases, "optimizer.offload=true", "cluster", {{"pcie_gb_per_s", "1"}});
   Add(cases, "", "cluster",
@@ -202,7 +203,8 @@ void AddRun(std::vector<Case>& cases) {
        {"beta2", "0.9"},
        {"epsilon", "1e-4"},
        {"weight_decay", "0.1"},
-       {"clip", "2"}});
+       {"clip", "2"},
+       {"skip_sigmas", "6"}});
   Add(cases, "train.precision=bf16", "optimizer",
       {{"state_precision", "bf16"}, {"gradient_precision", "bf16"}, {"master_weights", "false"}});
   Add(cases, "optimizer.warmup_steps=1", "optimizer", {{"warmup_start_lr", "1e-5"}});
