@@ -161,9 +161,11 @@ Resources RankRun::Open(ControlPlane* control_plane, std::string& cluster) {
 
   progress_.Enter({.activity = "binding its kernels"});
   if (options_.profile) profiler_.emplace(rank, *chosen_.device);
+  const bool is_compared = !options_.profile && !options_.evaluate && LikeRanks(rank) > 1;
+  ComputeTimer* const timer = is_compared ? &timer_.emplace(rank, *chosen_.device) : nullptr;
   executor_.emplace(rank, *chosen_.device, collectives_.get(),
                     control_plane != nullptr ? &progress_ : nullptr, profiler_ ? &*profiler_ : nullptr,
-                    recorder);
+                    recorder, timer);
   if (capture_) capture_->StopOnLoss(AgreementOf(control_plane));
   if (control_plane != nullptr) control_plane->Barrier();
   return {.rank = rank,
@@ -175,7 +177,8 @@ Resources RankRun::Open(ControlPlane* control_plane, std::string& cluster) {
           .progress = progress_,
           .reporter = reporter_.get(),
           .lock = lock_.get(),
-          .recorder = recorder};
+          .recorder = recorder,
+          .timer = timer};
 }
 
 void RankRun::Close(ControlPlane* control_plane) {
@@ -185,6 +188,7 @@ void RankRun::Close(ControlPlane* control_plane) {
   if (control_plane != nullptr) control_plane->Barrier();
   progress_.Detach();
   executor_.reset();
+  timer_.reset();
   capture_.reset();
   collectives_.reset();
   corpus_.reset();

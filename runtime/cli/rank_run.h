@@ -62,6 +62,7 @@ class RankRun {
   std::unique_ptr<Collectives> collectives_;
   std::optional<CaptureRun> capture_;
   std::optional<Profiler> profiler_;
+  std::optional<ComputeTimer> timer_;
   std::optional<Executor> executor_;  // Last, because its graphs hold the communicators.
 };
 

@@ -48,7 +48,7 @@ Kernel IdleLike(const Kernel& neighbour) {
 }  // namespace
 
 Executor::Executor(const Rank& rank, Device& device, Collectives* collectives, Progress* progress,
-                   Profiler* profiler, CaptureSink* taps)
+                   Profiler* profiler, CaptureSink* taps, ComputeTimer* timer)
     : rank_(rank),
       device_(device),
       collectives_(collectives),
@@ -67,10 +67,12 @@ Executor::Executor(const Rank& rank, Device& device, Collectives* collectives, P
   const auto selections = [this](bool training) {
     return taps_ != nullptr ? taps_->Selections(training) : std::set<HookSet>{HookSet{}};
   };
+  timer_ = timer;
   for (const HookSet& hooks : selections(/*training=*/true)) {
     for (const int count : TrainingMicroBatchCounts(plan))
       training_[{count, hooks}] = BindSchedule(program.training(), count, hooks);
   }
+  timer_ = nullptr;
   if (plan.training().eval_steps() == 0) return;
   const int evaluated = MicroBatches(plan, plan.training().eval_samples());
   for (const HookSet& hooks : selections(/*training=*/false))
@@ -122,9 +124,13 @@ std::vector<Executor::Work> Executor::BindBlock(const pb::Block& block, int slot
   std::vector<Work> work = BindMark({.activity = fmt::format("`{}`", block.name())}, !block.phases().empty());
   if (!hooks_.empty()) work.emplace_back([this](const HostBatch&, int) { device_.AwaitAsyncCopies(); });
   std::vector<StreamedKernel> run;
+  std::vector<const pb::Op*> run_ops;
   read_offsets_ = kNoTensor;
   const auto finish_run = [&] {
     if (run.empty()) return;
+    // Ranks share the update unevenly.
+    if (timer_ != nullptr && !block.phases().empty()) timer_->Watch(run, run_ops);
+    run_ops.clear();
     const bool as_graph = as_graphs && run.front().kernel.capturable;
     work.emplace_back(
         [launch = device_.Sequence(std::exchange(run, {}), as_graph)](const HostBatch&, int) { launch(); });
@@ -153,6 +159,7 @@ std::vector<Executor::Work> Executor::BindBlock(const pb::Block& block, int slot
       if (awaited >= run_start) next.after.push_back(awaited - run_start);
     }
     run.push_back(std::move(next));
+    run_ops.push_back(&op);
   }
   finish_run();
   return work;

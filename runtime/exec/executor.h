@@ -14,6 +14,7 @@
 #include "runtime/comm/collectives.h"
 #include "runtime/device/device.h"
 #include "runtime/exec/capture_sink.h"
+#include "runtime/exec/compute_timer.h"
 #include "runtime/exec/expert_dispatcher.h"
 #include "runtime/exec/profiler.h"
 #include "runtime/exec/progress.h"
@@ -36,7 +37,7 @@ class Executor {
   // `collectives` may be null if the plan has one rank. With `progress`, the work leaves marks there.
   // Without `taps`, every hook is off.
   Executor(const Rank& rank, Device& device, Collectives* collectives, Progress* progress = nullptr,
-           Profiler* profiler = nullptr, CaptureSink* taps = nullptr);
+           Profiler* profiler = nullptr, CaptureSink* taps = nullptr, ComputeTimer* timer = nullptr);
 
   void EnqueueSetUp() const;
   void EnqueueTraining(const HostBatch& batch) const;
@@ -88,6 +89,7 @@ class Executor {
   Progress* progress_;
   Profiler* profiler_;
   CaptureSink* taps_;
+  ComputeTimer* timer_ = nullptr;  // While the training is bound.
   std::byte* arena_;
   std::byte* host_arena_;  // Null if the program has none.
   std::optional<ExpertDispatcher> dispatcher_;

@@ -13,7 +13,7 @@ struct Stamp {
 // A list that the device appends to. Stamps beyond its capacity are dropped.
 struct StampLog {
   uint32_t* count = nullptr;  // On the device.
-  Stamp* stamps = nullptr;    // In pinned host memory.
+  Stamp* stamps = nullptr;    // There, or in pinned host memory.
   uint32_t capacity = 0;
 };
 

@@ -3,7 +3,7 @@ find_package(OpenSSL 1.1.1 REQUIRED COMPONENTS Crypto)
 # Apart from the rest, so that its tests need not load LibTorch.
 mplan_library(mrun_rank_info
   SOURCES agreement.cc faults.cc heartbeat_link.cc host_list.cc launchers.cc membership.cc requeue.cc socket.cc
-          stop_signals.cc
+          stop_signals.cc stragglers.cc
   PUBLIC mplan_schema)
 
 mplan_library(mrun_handshake

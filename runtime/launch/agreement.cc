@@ -1,24 +1,11 @@
 #include "runtime/launch/agreement.h"
 
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
 #include "runtime/launch/stop_signals.h"
-#include "support/error.h"
 
 namespace mplan {
-namespace {
-
-int64_t NumberIn(const ControlMessage& message, size_t field, int64_t most = INT64_MAX) {
-  const std::string text = message[field];
-  int64_t number = -1;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, number).ptr == end && number >= 0 && number <= most) return number;
-  throw Error("a message between the ranks is garbled; give all ranks the same release of mrun");
-}
-
-}  // namespace
 
 std::string Agreement::FirstWord(Topic topic, const std::string& word) {
   if (!send_) return word;
@@ -50,16 +37,27 @@ std::optional<std::string> Agreement::StopReason(int64_t piece) {
   return std::nullopt;
 }
 
+void Agreement::Tell(const ComputeTime& time) const {
+  if (send_) send_(time.AsMessage());
+}
+
+std::vector<Straggler> Agreement::TakeStragglers() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(stragglers_, {});
+}
+
 void Agreement::Hear(const ControlMessage& message) {
   const std::scoped_lock lock(mutex_);
   if (message.kind == ControlMessage::Kind::kWord) {
-    answers_.at(NumberIn(message, 0, kTopics - 1)) = message[1];
+    answers_.at(message.Number(0, kTopics - 1)) = message[1];
   } else if (message.kind == ControlMessage::Kind::kHold) {
     held_ = true;
     send_({.kind = ControlMessage::Kind::kHold, .fields = {std::to_string(begun_)}});
   } else if (message.kind == ControlMessage::Kind::kStop) {
     reason_ = message[0];
-    last_piece_ = NumberIn(message, 1);
+    last_piece_ = message.Number(1);
+  } else if (message.kind == ControlMessage::Kind::kStraggler) {
+    stragglers_.push_back(StragglerIn(message));
   }
   changed_.notify_all();
 }
@@ -80,7 +78,7 @@ std::optional<ControlMessage> Tally::Count(int rank, const ControlMessage& messa
     return ControlMessage{.kind = ControlMessage::Kind::kHold};
   }
   if (message.kind == ControlMessage::Kind::kHold && reason_) {
-    latest_ = std::max(latest_, NumberIn(message, 0));
+    latest_ = std::max(latest_, message.Number(0));
     if (++held_ == world_)
       return ControlMessage{.kind = ControlMessage::Kind::kStop,
                             .fields = {*reason_, std::to_string(latest_)}};

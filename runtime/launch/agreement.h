@@ -8,8 +8,10 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/launch/heartbeat_link.h"
+#include "runtime/launch/stragglers.h"
 
 namespace mplan {
 
@@ -36,6 +38,10 @@ class Agreement {
   // The reason not to begin a piece of work, which is the same on all ranks. Pieces are numbered in order.
   std::optional<std::string> StopReason(int64_t piece);
 
+  // Neither waits. Only rank 0 hears of stragglers.
+  void Tell(const ComputeTime& time) const;
+  std::vector<Straggler> TakeStragglers();
+
   // Takes a message from rank 0, and ignores one that is not its own.
   void Hear(const ControlMessage& message);
 
@@ -49,6 +55,7 @@ class Agreement {
   int64_t begun_ = 0;
   std::optional<int64_t> last_piece_;
   std::string reason_;
+  std::vector<Straggler> stragglers_;
 };
 
 // Rank 0's end of it.

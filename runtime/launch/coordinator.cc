@@ -146,6 +146,10 @@ void Coordinator::Handle(Peer& peer, const ControlMessage& message) {
     peer.failed = true;
     ++failed_;
     Blame(*peer.hello, message[1], message[0], kWaitForMore);
+  } else if (message.kind == ControlMessage::Kind::kComputeTime) {
+    const Straggler who{.rank = peer.hello->rank, .node = peer.hello->node, .gpu = peer.fingerprint.gpu_uuid};
+    for (const Straggler& found : stragglers_.Add(who, ComputeTime::From(message)))
+      TellRankZero(AsMessage(found));
   } else if (message.kind == ControlMessage::Kind::kReady || message.kind == ControlMessage::Kind::kDone) {
     peer.ready = true;
     peer.awaits_others = false;
@@ -259,6 +263,12 @@ void Coordinator::Announce(const std::string& verdict) {
   PrintErrors(verdict);
   verdict_ = verdict;
   TellAll({.kind = ControlMessage::Kind::kVerdict, .fields = {verdict}});
+}
+
+void Coordinator::TellRankZero(const ControlMessage& message) const {
+  for (const auto& [descriptor, peer] : peers_) {
+    if (peer.hello && peer.hello->rank == 0) peer.link.Send(message);
+  }
 }
 
 void Coordinator::TellAll(const ControlMessage& message) const {

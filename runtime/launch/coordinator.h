@@ -50,6 +50,7 @@ class Coordinator {
   void AnnounceAbsent();
   void AnnounceStall();
   void WarnOfSlowRanks();
+  void TellRankZero(const ControlMessage& message) const;
   void TellAll(const ControlMessage& message) const;
   void Announce(const std::string& verdict);
 
@@ -61,6 +62,7 @@ class Coordinator {
   Seconds timeout_;
   Tally tally_;
   StoreServer store_;
+  StragglerFinder stragglers_;
 
   std::map<int, Peer> peers_;           // By descriptor. All have proved the secret.
   std::map<int, std::string> arrived_;  // Each rank's node.

@@ -4,8 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <sstream>
+
+#include "support/error.h"
 
 namespace mplan {
 namespace {
@@ -27,6 +30,14 @@ ControlMessage Parse(const std::string& text) {
 }
 
 }  // namespace
+
+int64_t ControlMessage::Number(size_t index, int64_t most) const {
+  const std::string text = (*this)[index];
+  int64_t number = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, number).ptr == end && number >= 0 && number <= most) return number;
+  throw Error("a message between the ranks is garbled; give all ranks the same release of mrun");
+}
 
 void HeartbeatLink::Send(const ControlMessage& message) const {
   std::string bytes(1, static_cast<char>(message.kind));

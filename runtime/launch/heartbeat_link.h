@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,13 +25,15 @@ struct ControlMessage {
     kHello = 'H',   // A Hello.
     kReady = 'R',   // The rank waits for kGo. The first time, it shows its RankFingerprint.
     kDone = 'D',    // Likewise, for the last time.
-    kFailed = 'F',  // Why.
+    kFailed = 'F',  // Why, and the kind of fault.
     // Both ways. To rank 0: whether the rank has moved, whether it awaits others, and its activity.
     kHeartbeat = 'B',
     // Those of an Agreement.
-    kWord = 'W',  // A topic, and a rank's word or the first of all.
-    kStop = 'S',  // A reason; from rank 0, also the last piece of work.
-    kHold = 'O',  // To rank 0: the piece that the rank has begun.
+    kWord = 'W',         // A topic, and a rank's word or the first of all.
+    kStop = 'S',         // A reason; from rank 0, also the last piece of work.
+    kHold = 'O',         // To rank 0: the piece that the rank has begun.
+    kComputeTime = 'T',  // To rank 0: a ComputeTime.
+    kStraggler = 'L',    // Rank 0's answer, to itself alone.
     // Those of the store.
     kSet = '=',    // A chunk of a value, whether more follow, and the key.
     kGet = '?',    // A key, and whether to wait for it.
@@ -47,6 +50,8 @@ struct ControlMessage {
 
   // Empty beyond the last.
   std::string operator[](size_t index) const { return index < fields.size() ? fields[index] : ""; }
+  // Throws unless that field is a count.
+  int64_t Number(size_t index, int64_t most = INT64_MAX) const;
 };
 
 // The connection between a rank and rank 0, which lasts the whole run. The kernel closes it when a

@@ -30,6 +30,13 @@ nlohmann::ordered_json ToJson(const Spike& spike) {
   return object;
 }
 
+nlohmann::ordered_json ToJson(const Straggler& straggler) {
+  nlohmann::ordered_json object = {{"rank", straggler.rank}, {"node", straggler.node}};
+  if (!straggler.gpu.empty()) object["gpu"] = straggler.gpu;
+  object["slowdown"] = straggler.slowdown;
+  return object;
+}
+
 class MetricsFile final : public Reporter {
  public:
   MetricsFile(const std::filesystem::path& path, const pb::Plan& plan)
@@ -63,6 +70,7 @@ class MetricsFile final : public Reporter {
     }
     if (record.routing) AddRouting(object, *record.routing, record.step);
     if (record.spike) object["spike"] = ToJson(*record.spike);
+    for (const Straggler& straggler : record.stragglers) object["stragglers"].push_back(ToJson(straggler));
     Append(object);
   }
 

@@ -21,6 +21,7 @@ class AllReporters final : public Reporter {
   void Report(const StepRecord& record) override {
     for (const auto& reporter : reporters_) reporter->Report(record);
     if (record.spike) Say(FormatSpike(record));
+    for (const Straggler& straggler : record.stragglers) Say(FormatStraggler(straggler, record.step));
   }
   void Report(const EvaluationRecord& record) override {
     for (const auto& reporter : reporters_) reporter->Report(record);

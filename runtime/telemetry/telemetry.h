@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/telemetry/straggler.h"
 #include "schema/plan.pb.h"
 
 namespace mplan {
@@ -63,6 +64,7 @@ struct StepRecord {
   // By name, the means of the losses that training adds to the next token's, before their weights.
   std::map<std::string, double> other_losses;
   std::optional<Spike> spike;
+  std::vector<Straggler> stragglers;  // Those found since the step before.
 
   // The step was skipped because its gradient is not finite.
   bool overflowed() const { return skipped && !std::isfinite(grad_norm); }

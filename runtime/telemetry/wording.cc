@@ -53,4 +53,11 @@ std::string FormatSpike(const StepRecord& record) {
   return text;
 }
 
+std::string FormatStraggler(const Straggler& straggler, int64_t step) {
+  return fmt::format(
+      "straggler at step {}: rank {} on {}{} takes {:.0f}% longer to compute than its like ranks", step,
+      straggler.rank, straggler.node, straggler.gpu.empty() ? "" : fmt::format(" ({})", straggler.gpu),
+      100 * (straggler.slowdown - 1));
+}
+
 }  // namespace mplan

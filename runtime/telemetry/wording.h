@@ -13,5 +13,6 @@ std::string FormatMfu(double mfu);                  // "MFU 48.2%"
 std::string FormatDropped(double fraction);         // "dropped 1.25%"
 std::string FormatEvaluation(const EvaluationRecord& record);
 std::string FormatSpike(const StepRecord& record);  // It must have one.
+std::string FormatStraggler(const Straggler& straggler, int64_t step);
 
 }  // namespace mplan

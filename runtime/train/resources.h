@@ -26,6 +26,7 @@ struct Resources {
   Reporter* reporter = nullptr;      // Null on the ranks that do not report.
   const FolderLock* lock = nullptr;  // Rank 0 holds it, if the plan saves.
   Recorder* recorder = nullptr;      // Null if nothing is captured.
+  ComputeTimer* timer = nullptr;     // Null if there is no rank to compare this one with.
 };
 
 }  // namespace mplan

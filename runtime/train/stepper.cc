@@ -119,7 +119,9 @@ void Stepper::Enqueue(int64_t batch, int64_t next_batch) {
   in_flight.flops_per_token = flops_.PerToken({samples.tokens, sequences * (training_.seq_length() + 1)});
   run_.device.Copy(&state_->step_samples, &in_flight.result->batch, sizeof(int64_t));
   if (run_.recorder != nullptr) run_.recorder->BeginStep(step_, samples, feed.samples());
+  if (run_.timer != nullptr) run_.timer->BeginStep();
   run_.executor.EnqueueTraining(samples);
+  if (run_.timer != nullptr) run_.timer->EndStep(step_);
   run_.device.Copy(&in_flight.result->state, state_, sizeof(StepState));
   if (router_totals_) run_.device.Copy(in_flight.router_totals, router_totals_.data, router_totals_.bytes());
   if (other_losses_) run_.device.Copy(in_flight.other_losses, other_losses_.data, other_losses_.bytes());
@@ -164,7 +166,14 @@ void Stepper::FinishUpTo(int64_t step) {
 }
 
 void Stepper::AddFindings(StepRecord& record) {
+  if (const auto nanoseconds = run_.timer != nullptr ? run_.timer->Nanoseconds(record.step) : std::nullopt) {
+    run_.agreement.Tell({.step = record.step,
+                         .program = plan_.placement().programs(run_.rank.index()),
+                         .ranks = LikeRanks(run_.rank),
+                         .nanoseconds = *nanoseconds});
+  }
   if (run_.reporter == nullptr) return;
+  record.stragglers = run_.agreement.TakeStragglers();
   record.spike = spikes_.Add(record, feed_.value().samples());
   // Such a step ends the run without a record.
   if (record.spike && stops_on_divergence_ && !std::isfinite(record.loss))
