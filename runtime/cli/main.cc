@@ -69,6 +69,23 @@ void AddEvaluationFlags(CLI::App& app, RunOptions& options) {
       ->type_name("NAME");
 }
 
+void RequireConsistent(const RunOptions& options) {
+  if (options.plan.empty() && !options.evaluate.value_or("").empty())
+    throw CLI::ValidationError("--evaluate",
+                               "the plan comes first, as in `mrun PLAN --evaluate [CHECKPOINT]`");
+  if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
+  if (options.calibrate && options.calibrate->empty())
+    throw CLI::ValidationError("--calibrate", "expected a file name");
+  if (options.plan.empty() && options.local)
+    throw CLI::RequiresError("--local", "a plan, for its number of ranks");
+  if (!options.phase.empty() && !options.rehearse && !options.profile && !options.evaluate)
+    throw CLI::RequiresError("--phase", "--rehearse, --profile or --evaluate");
+  if (options.device.share_gpu && options.device.kind == "cpu")
+    throw CLI::ExcludesError("--share-gpu", "--device cpu");
+  if (options.device.stream_seed && options.device.kind != "cpu")
+    throw CLI::RequiresError("--shuffle-streams", "--device cpu");
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Trains a model from a plan that mplan compiled.", "mrun");
   // A job script passes its arguments on after its own.
@@ -132,22 +149,7 @@ int Main(int argc, char** argv) {
       ->needs(local)
       ->excludes(node_rank, profile)
       ->excludes("--calibrate", "--evaluate", "--selftest");
-  app.callback([&options] {
-    if (options.plan.empty() && !options.evaluate.value_or("").empty())
-      throw CLI::ValidationError("--evaluate",
-                                 "the plan comes first, as in `mrun PLAN --evaluate [CHECKPOINT]`");
-    if (options.plan.empty() && !options.calibrate) throw CLI::RequiredError("plan");
-    if (options.calibrate && options.calibrate->empty())
-      throw CLI::ValidationError("--calibrate", "expected a file name");
-    if (options.plan.empty() && options.local)
-      throw CLI::RequiresError("--local", "a plan, for its number of ranks");
-    if (!options.phase.empty() && !options.rehearse && !options.profile && !options.evaluate)
-      throw CLI::RequiresError("--phase", "--rehearse, --profile or --evaluate");
-    if (options.device.share_gpu && options.device.kind == "cpu")
-      throw CLI::ExcludesError("--share-gpu", "--device cpu");
-    if (options.device.stream_seed && options.device.kind != "cpu")
-      throw CLI::RequiresError("--shuffle-streams", "--device cpu");
-  });
+  app.callback([&options] { RequireConsistent(options); });
   if (const auto status = ParseCommandLine(app, argc, argv, {.libraries = RuntimeLibraries})) return *status;
   if (!selftest.suite.empty()) return RunSelftest(options, selftest);
   if (!options.rehearse) return RunPlan(options);

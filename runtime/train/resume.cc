@@ -204,7 +204,7 @@ class Starter {
     for (const uint64_t step : plan_.training().skip_steps()) {
       if (std::cmp_less_equal(step, manifest.position.step) &&
           std::cmp_greater(step, manifest.phase.consumed.steps) &&
-          std::find(skipped.begin(), skipped.end(), step) == skipped.end())
+          std::ranges::none_of(skipped, [step](const nlohmann::json& some) { return some == step; }))
         late.push_back(step);
     }
     return late;

@@ -41,7 +41,7 @@ void MeasureUpdate(Builder& b, const BucketContents& contents, const pb::Bucket&
   }
   op.add_ends(b.TypeOf(shard.master).cols * b.Members(bucket.shard_axis()));
   op.set_workspace(b.Workspace(MeasureUpdateWorkspaceBytes(op.rows_size())));
-  *b.Emit().mutable_measure_update() = op;
+  *b.Emit().mutable_measure_update() = std::move(op);
 }
 
 }  // namespace mplan

@@ -33,6 +33,20 @@ class Dice {
   std::mt19937 engine_;
 };
 
+void SetRandomBlock(Dice& dice, const auto& set) {
+  set("model.hidden", 64);
+  set("model.heads", 8);
+  set("model.seq_length", 32);
+  set("model.kv_heads", dice.Of({1, 2, 8, 8}));
+  set("model.tie_embeddings", dice.OneIn(2));
+  set("model.bias", dice.OneIn(2));
+  set("model.norm", dice.Of({"rmsnorm", "layernorm"}));
+  set("model.activation", dice.Of({"swiglu", "gelu"}));
+  set("model.position", dice.Of({"rope", "learned"}));
+  set("model.hidden_dropout", dice.Of({0.0, 0.1}));
+  set("model.attention_dropout", dice.Of({0.0, 0.1}));
+}
+
 std::string RandomLayout(Dice& dice) {
   std::string text;
   const auto set = [&text](const char* key, const auto& value) {
@@ -97,15 +111,7 @@ std::string RandomLayout(Dice& dice) {
     set("optimizer.frozen", dice.Of({"embedding.*", "embedding.*,layers.0.*", "layers.*",
                                      "*norm.weight,*.down.weight", "[!f]*", "embedding.*,*norm.*"}));
 
-  text += "model.hidden=64 model.heads=8 model.seq_length=32 ";
-  set("model.kv_heads", dice.Of({1, 2, 8, 8}));
-  set("model.tie_embeddings", dice.OneIn(2));
-  set("model.bias", dice.OneIn(2));
-  set("model.norm", dice.Of({"rmsnorm", "layernorm"}));
-  set("model.activation", dice.Of({"swiglu", "gelu"}));
-  set("model.position", dice.Of({"rope", "learned"}));
-  set("model.hidden_dropout", dice.Of({0.0, 0.1}));
-  set("model.attention_dropout", dice.Of({0.0, 0.1}));
+  SetRandomBlock(dice, set);
   if (dice.OneIn(2)) {
     set("model.moe.experts", 12);
     set("model.moe.every", dice.Of({1, 2}));
