@@ -138,6 +138,7 @@ Beginning BeginFrom(const Corpus& corpus, const Checkpoint& checkpoint, Start st
     RequireNoNewSettings(plan, checkpoint);
   }
   if (history.size() == legs && !is_branch) beginning.lowest_loss = manifest.retention.lowest_loss;
+  beginning.loss = manifest.retention.loss;
   beginning.position.history = std::move(history);
   return beginning;
 }

@@ -19,6 +19,7 @@ struct Beginning {
   std::optional<TokenizerRecord> tokenizer;
   double write_seconds = 0;  // Of the checkpoint that it resumes.
   double lowest_loss = 0;    // Of that leg's checkpoints, or 0.
+  double loss = 0;           // Of the last step that ran.
   bool resumes = false;
 };
 

@@ -209,9 +209,10 @@ class Trainer {
     // Only rank 0 writes the manifest.
     if (run_.rank.index() == 0) Advance(history_, *datasets_.train, position.consumed_samples);
     position.history = history_;
-    const double loss = stepper_.loss();
-    // There is none if this job has only passed over batches.
-    if (loss > 0) lowest_loss_ = lowest_loss_ == 0 ? loss : std::min(lowest_loss_, loss);
+    // A job may only have passed over batches, and pruning must still know of a blow-up.
+    const bool has_run = stepper_.loss() > 0;
+    const double loss = has_run ? stepper_.loss() : beginning_.loss;
+    if (has_run) lowest_loss_ = lowest_loss_ == 0 ? loss : std::min(lowest_loss_, loss);
     return {.position = std::move(position),
             .phase = beginning_.phase,
             .retention = {.timed = is_timed,

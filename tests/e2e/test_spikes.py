@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 import pytest
 
-from support.checkpoints import assert_identical, manifest_of, path_of
+from support.checkpoints import assert_identical, manifest_of, path_of, published
 from support.corpus import write_dataset
 from support.product import TINY_LLAMA, train
 
@@ -57,6 +57,14 @@ def test_a_resume_around_skipped_steps_is_the_unbroken_run(tmp_path, stop):
 def test_a_skip_behind_the_checkpoint_is_pointed_out(tmp_path):
     train_in(tmp_path, BASE, "--stop-after", 3)
     assert "too late for 2, 3, which" in train_in(tmp_path, BASE | {"train.skip_steps": [2, 3, 4]}).output
+
+
+def test_skipped_steps_do_not_push_out_the_checkpoint_before_a_blow_up(tmp_path):
+    settings = BASE | {"train.steps": 40, "checkpoint.interval": 2, "checkpoint.keep": 2}
+    train_in(tmp_path, settings, "--stop-after", 2)
+    train_in(tmp_path, settings | {"optimizer.lr": 1}, "--stop-after", 10)
+    train_in(tmp_path, settings | {"optimizer.lr": 1, "train.skip_steps": [11, 12]}, "--stop-after", 12)
+    assert published(tmp_path / "saves") == [2, 10, 12]
 
 
 @pytest.fixture(scope="module")
