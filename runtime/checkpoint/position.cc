@@ -87,8 +87,8 @@ json ToJson(const Position& position) {
   for (const Leg& leg : position.history) object["history"].push_back(ToJson(leg));
   if (position.rate) object["rate"] = *position.rate;
   if (!position.amax_history.empty()) object["fp8_levels"] = position.amax_history;
-  if (const auto [mean, variance, steps] = position.norm_range; steps > 0)
-    object["norm_range"] = {{"mean", mean}, {"variance", variance}, {"steps", steps}};
+  if (const auto [mean, variance, steps, above] = position.norm_range; steps > 0)
+    object["norm_range"] = {{"mean", mean}, {"variance", variance}, {"steps", steps}, {"above", above}};
   if (const auto& scale = position.loss_scale) {
     object["loss_scale"] = {{"scale", scale->scale},
                             {"clean_streak", scale->clean_streak},
@@ -119,7 +119,8 @@ Position ToPosition(const json& object) {
   if (const auto range = object.find("norm_range"); range != object.end()) {
     position.norm_range = {.mean = range->at("mean"),
                            .variance = range->at("variance"),
-                           .steps = static_cast<int32_t>(ToCount(range->at("steps"), kNormMemory))};
+                           .steps = static_cast<int32_t>(ToCount(range->at("steps"), kNormMemory)),
+                           .above = static_cast<int32_t>(ToCount(range->at("above"), kNormMemory))};
   }
   if (const auto scale = object.find("loss_scale"); scale != object.end()) {
     position.loss_scale = {.scale = scale->at("scale"),

@@ -21,6 +21,7 @@ struct NormRange {
   double mean = 0;
   double variance = 0;
   int32_t steps = 0;  // That they have seen, up to kNormMemory.
+  int32_t above = 0;  // The latest steps that all lay above it.
 };
 inline constexpr int32_t kNormMemory = 128;
 
@@ -106,20 +107,25 @@ MPLAN_PORTABLE void AdjustLossScale(const UpdateRule& rule, bool overflow, StepS
   }
 }
 
-// Takes a finite norm into the range, and tells whether it lay above. Such a one counts as if it were at the
-// limit: so one spike does not hide the next, and a lasting rise is accepted after a few steps.
+// Whether a finite norm lies above the range, which takes in only the others. A rise that lasts is no spike,
+// so then the range starts afresh.
 MPLAN_PORTABLE bool IsAboveRange(double sigmas, double norm, NormRange& range) {
   constexpr int32_t kFewestSteps = 16;
+  constexpr int32_t kMostInARow = 8;
   constexpr double kLeastDeviation = 0.02;  // Of the mean, or a very steady run would skip ordinary steps.
   if (sigmas == 0) return false;
   const double limit = sigmas * fmax(sqrt(range.variance), kLeastDeviation * range.mean);
-  const bool is_above = range.steps >= kFewestSteps && limit > 0 && norm - range.mean > limit;
-  const double distance = is_above ? limit : norm - range.mean;
+  if (range.steps >= kFewestSteps && norm - range.mean > limit) {
+    if (++range.above <= kMostInARow) return true;
+    range = {};
+  }
+  range.above = 0;
+  const double distance = norm - range.mean;
   if (range.steps < kNormMemory) ++range.steps;
   const double weight = 1.0 / range.steps;
   range.mean += weight * distance;
   range.variance = (1 - weight) * (range.variance + weight * distance * distance);
-  return is_above;
+  return false;
 }
 
 // Whether MeasureUpdate works on the step that has just been prepared.

@@ -117,3 +117,10 @@ def test_a_gradient_far_above_its_range_is_skipped_also_after_a_resume(tmp_path,
     train_in(tmp_path / "ours", settings, "--stop-after", 58, device=device)
     train_in(tmp_path / "ours", settings, device=device)
     assert_identical(tmp_path / "ours/saves", tmp_path / "whole/saves")
+
+
+def test_a_lasting_rise_of_the_gradient_costs_eight_steps(tmp_path):
+    settings = BASE | {"train.steps": 60, "optimizer.skip_sigmas": 6, "optimizer.lr": 0}
+    train_in(tmp_path, settings | {"train.global_batch": 64, "train.micro_batch": 64}, "--stop-after", 30)
+    ours = train_in(tmp_path, settings)
+    assert [record["step"] for record in ours.steps if record["skipped"]] == list(range(31, 39))

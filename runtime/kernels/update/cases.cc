@@ -100,7 +100,8 @@ std::string StateFaults(Device& gpu, const Case& c) {
     compare("gradient_norm", &StepState::gradient_norm);
     compare("gradient_multiplier", &StepState::gradient_multiplier);
     compare("skipped", &StepState::skipped);
-    if (!IsNear(ours.norm_range.variance, theirs.norm_range.variance, kTolerance))
+    if (ours.norm_range.above != theirs.norm_range.above ||
+        !IsNear(ours.norm_range.variance, theirs.norm_range.variance, kTolerance))
       faults += "The gradient's range is not the reference's. ";
   }
   return faults;
