@@ -109,7 +109,8 @@ class LogLines final : public Reporter {
     if (latest_.loss_scale) line += fmt::format(" | loss scale {}", *latest_.loss_scale);
     if (skipped_ > 0) line += fmt::format(" | skipped {}", skipped_);
     line += routing_.Fields();
-    line += fmt::format(" | batch {} | {}", latest_.batch, FormatThroughput(tokens_per_s_.value()));
+    line += fmt::format(" | batch {}", latest_.batch);
+    if (!tokens_per_s_.empty() || !latest_.skipped) line += " | " + FormatThroughput(tokens_per_s_.value());
     if (!mfu_.empty()) line += " | " + FormatMfu(mfu_.value());
     if (const auto seconds = time_left_.Seconds(); seconds && latest_.step < steps_) {
       line += fmt::format(" | {} left", FormatDuration(*seconds));
