@@ -28,7 +28,8 @@ export MRUN_FAULT_FILE=$PWD/.mrun-fault-$SLURM_JOB_ID MRUN_PROGRESS_FILE=$PWD/.m
 trap 'rm -f "$MRUN_SAVED_MARK" "$MRUN_FAULT_FILE" "$MRUN_PROGRESS_FILE"' EXIT
 true >"$MRUN_PROGRESS_FILE" || true
 step=
-trap 'kill -USR1 "$step" 2>/dev/null || true' USR1 USR2
+stopping=false
+trap 'stopping=true; kill -USR1 "$step" 2>/dev/null || true' USR1 USR2
 # Slurm itself is ending the job, as after scancel. The ranks have been told, and get time to save.
 ending=false
 trap 'ending=true' TERM
@@ -55,7 +56,7 @@ run_ranks() {{
 constexpr std::string_view kCheckNodes = R"sh(
 answer() {
   timeout --signal=KILL 20 srun --overlap --nodes=$# --ntasks=$# --ntasks-per-node=1 --input=none \
-    --nodelist="$(IFS=, && echo "$*")" true >/dev/null 2>&1
+    --nodelist="$(IFS=, && echo "$*")" true >/dev/null
 }
 
 # Drops the nodes that do not answer, and puts the given one last.
@@ -63,7 +64,7 @@ check_nodes() {
   local node silent='' trusted=() suspect=()
   if ! answer "${nodes[@]}"; then
     # shellcheck disable=SC2016
-    silent=$(export -f answer && printf '%s\n' "${nodes[@]}" | xargs -n 1 -P 64 bash -c 'answer "$1" || echo "$1"' bash)
+    silent=$(export -f answer && printf '%s\n' "${nodes[@]}" | xargs -n 1 -P 64 bash -c 'answer "$1" 2>/dev/null || echo "$1"' bash)
   fi
   for node in "${nodes[@]}"; do
     if grep -qxF -- "$node" <<<"$silent"; then
@@ -89,12 +90,19 @@ while ! $ending && [[ " 0 2 {resumable} 126 127 " != *" $status "* ]]; do
   read -r kind rank node 2>/dev/null <"$MRUN_FAULT_FILE" || kind=died rank=- node=-
   read -r saved reached _ 2>/dev/null <"$MRUN_PROGRESS_FILE" || saved=0 reached=0
   if [[ $rank == 0 ]]; then node=${{first_node:-${{nodes[0]}}}}; fi
+  # Of a rank that never came, only its number is known.
+  if [[ $node == - && $rank != - ]]; then
+    node=$(printf '%s\n' "${{nodes[@]:0:node_count}}" | sort -V | sed -n "$((rank / {per_node} + 1))p")
+  fi
   if ((saved > last_saved)); then restarts=0; fi
   if [[ $kind == error ]] || ((++restarts > {most})); then break; fi
 
   answered=${{#nodes[@]}}
   check_nodes "$node"
-  if ((${{#nodes[@]}} < node_count)); then
+  if ((${{#nodes[@]}} == 0)); then
+    echo "job: srun starts nothing, not even on this node, so there is no restart" >&2
+    break
+  elif ((${{#nodes[@]}} < node_count)); then
     echo "job: too few nodes are left, so it goes back into the queue; see job.spare_nodes" >&2
     requeue=true
     break
@@ -102,10 +110,13 @@ while ! $ending && [[ " 0 2 {resumable} 126 127 " != *" $status "* ]]; do
   fault="$kind $rank $node"
   if [[ $fault == "$last_fault" ]] && ((saved <= last_saved && reached <= last_reached && ${{#nodes[@]}} == answered)); then
     echo "job: the same fault has come twice in a row without progress, so the job ends" >&2
+    # Other nodes may not have that GPU or link.
+    if [[ $kind == hardware ]]; then break; fi
     exit "$status"
   fi
   last_fault=$fault last_saved=$saved last_reached=$reached
-  if $ending; then break; fi
+  if $stopping; then requeue=true; fi
+  if $ending || $stopping; then break; fi
 {prepare}  run_ranks --overlap
 done
 
@@ -139,11 +150,14 @@ std::string RunAndRestart(const pb::Plan& plan, std::string_view srun) {
     prepare += "  echo \"job: the ranks start again\" >&2\n";
   } else {
     prepare += "  leave_spares_out\n  echo \"job: the ranks start again, on ${placement[2]#*=}\" >&2\n";
-    if (NodeCount(plan) > 1) prepare += "  find_master --overlap\n";
+    if (NodeCount(plan) > 1)
+      prepare +=
+          "  if ! find_master --overlap; then\n    echo hardware - - >\"$MRUN_FAULT_FILE\" || true\n    "
+          "continue\n  fi\n";
   }
   return fmt::format(kRunRanks, fmt::format("{}{}", srun, Placement(plan))) + std::string(kCheckNodes) +
          fmt::format(kRestart, fmt::arg("resumable", kExitResumable), fmt::arg("most", plan.job().restarts()),
-                     fmt::arg("prepare", prepare));
+                     fmt::arg("per_node", plan.placement().gpus_per_node()), fmt::arg("prepare", prepare));
 }
 
 }  // namespace mplan

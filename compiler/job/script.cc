@@ -28,11 +28,11 @@ constexpr std::string_view kFindMaster = R"sh(
 # Slurm may order the tasks by its switches, so a step of the same shape says where rank 0 will be.
 find_master() {{
   # shellcheck disable=SC2016
-  first_node=$({}{} "$@" \
+  first_node=$(${{1:+timeout --signal=KILL 60}} {}{} "$@" \
     /bin/sh -c '[ "$SLURM_PROCID" != 0 ] || echo "rank-0=$SLURMD_NODENAME"' | sed -n 's/.*rank-0=//p')
   if [[ -z $first_node ]]; then
     echo "srun did not say which node has task 0; check that nothing redirects its output, as SLURM_STDOUTMODE does" >&2
-    exit 1
+    return 1
   fi
   # A node's name in Slurm need not be one that resolves.
   MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')

@@ -6,6 +6,7 @@
 #include "runtime/device/gpu_sequence.h"
 #include "runtime/kernels/cuda/binder.h"
 #include "runtime/kernels/cuda/marks.h"
+#include "runtime/kernels/device_error.h"
 #include "support/error.h"
 #include "support/units.h"
 
@@ -36,11 +37,11 @@ cudaDeviceProp Properties(int ordinal) {
     cudaGetLastError();
     int driver = 0;
     const bool has_driver = cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0;
-    throw Error("no GPU can be used: {}",
-                has_driver ? cudaGetErrorString(status) : "this machine has no NVIDIA driver");
+    throw DeviceError("no GPU can be used: {}",
+                      has_driver ? cudaGetErrorString(status) : "this machine has no NVIDIA driver");
   }
   if (ordinal < 0 || ordinal >= count)
-    throw Error("there is no GPU {}: this process sees {}", ordinal, count);
+    throw DeviceError("there is no GPU {}: this process sees {}", ordinal, count);
   cudaDeviceProp properties{};
   Check(cudaGetDeviceProperties(&properties, ordinal), "describe a GPU");
   return properties;
@@ -108,9 +109,9 @@ class Gpu final : public Device {
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
       const MemoryUse use = CardMemory();
-      throw Error("GPU {} ({}) is out of memory: the run needs {}, and {} of its {} are free", ordinal_,
-                  name_, FormatBytes(bytes), FormatBytes(use.total_bytes - use.used_bytes),
-                  FormatBytes(use.total_bytes));
+      throw DeviceError("GPU {} ({}) is out of memory: the run needs {}, and {} of its {} are free", ordinal_,
+                        name_, FormatBytes(bytes), FormatBytes(use.total_bytes - use.used_bytes),
+                        FormatBytes(use.total_bytes));
     }
     Check(status, "allocate GPU memory");
     device_memory_.emplace_back(address);

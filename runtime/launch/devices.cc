@@ -10,6 +10,7 @@
 
 #include "runtime/device/gpu_address.h"
 #include "runtime/device/shuffled_streams.h"
+#include "runtime/kernels/device_error.h"
 #include "runtime/launch/host_limits.h"
 #include "support/error.h"
 #include "support/units.h"
@@ -32,7 +33,7 @@ int ChooseGpu(const Rank& rank, const RankInfo& rank_info, bool share_gpu) {
   if (visible <= 1) return 0;
   const int local_rank = LocalRank(rank, rank_info);
   if (share_gpu || local_rank < visible) return local_rank % visible;
-  throw Error(
+  throw DeviceError(
       "this node has more ranks than the {} GPUs that they can see; ask for a GPU for each rank, "
       "or compile with `cluster.gpus_per_node = {}`",
       visible, visible);
@@ -53,7 +54,7 @@ void CheckGpuMemory(const Rank& rank, const Device& device, int ordinal, bool sp
           ? "end the other processes on it, which nvidia-smi lists"
           : fmt::format("compile it for this GPU, with `cluster.gpu_memory_gib = {}`",
                         use.total_bytes / kGiB));
-  if (free < arena) throw Error("{}", message);
+  if (free < arena) throw DeviceError("{}", message);
   if (speaks) fmt::print(stderr, "mrun: warning: memory may run out: {}\n", message);
 }
 
