@@ -11,8 +11,10 @@ namespace {
 
 constexpr int kStepsAtOnce = 3;
 constexpr size_t kRecentSteps = 12;
-// About what a GPU computes while it moves a byte. It only ranks the stretches.
+// About what a GPU computes while it moves a byte.
 constexpr double kFlopsForAByte = 200;
+// About a millisecond, of which two stamps take a few thousandths.
+constexpr double kLeastWork = 5e11;
 
 void Lower(std::map<uint64_t, int64_t>& shortest, uint64_t label, int64_t nanoseconds) {
   int64_t& least = shortest.try_emplace(label, nanoseconds).first->second;
@@ -67,7 +69,7 @@ void ComputeTimer::Watch(std::span<StreamedKernel> kernels, std::span<const pb::
       Enclose(kernels[index].kernel, kernels[index].kernel, {ops[index], ops[index]});
     }
   }
-  if (const auto [first, last, work] = longest; work > 0)
+  if (const auto [first, last, work] = longest; work >= kLeastWork)
     Enclose(kernels[first].kernel, kernels[last].kernel, {ops[first], ops[last]});
 }
 

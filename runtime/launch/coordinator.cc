@@ -148,7 +148,7 @@ void Coordinator::Handle(Peer& peer, const ControlMessage& message) {
     Blame(*peer.hello, message[1], message[0], kWaitForMore);
   } else if (message.kind == ControlMessage::Kind::kComputeTime) {
     const Straggler who{.rank = peer.hello->rank, .node = peer.hello->node, .gpu = peer.fingerprint.gpu_uuid};
-    for (const Straggler& found : stragglers_.Add(who, ComputeTime::From(message)))
+    for (const Straggler& found : stragglers_.Add(who, ComputeTime::From(message), now_))
       TellRankZero(AsMessage(found));
   } else if (message.kind == ControlMessage::Kind::kReady || message.kind == ControlMessage::Kind::kDone) {
     peer.ready = true;

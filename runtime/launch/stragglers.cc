@@ -8,7 +8,8 @@ namespace mplan {
 namespace {
 
 constexpr double kLeastSlowdown = 1.1;
-constexpr int kTimesInARow = 2;
+// A busy machine slows any rank for a moment.
+constexpr Seconds kLeastSpell(1.5);
 constexpr int64_t kStepsToNameAgain = 1000;
 
 constexpr double kMillionths = 1e6;  // Messages hold counts.
@@ -38,7 +39,7 @@ Straggler StragglerIn(const ControlMessage& message) {
           .slowdown = static_cast<double>(message.Number(3)) / kMillionths};
 }
 
-std::vector<Straggler> StragglerFinder::Add(const Straggler& rank, const ComputeTime& time) {
+std::vector<Straggler> StragglerFinder::Add(const Straggler& rank, const ComputeTime& time, Seconds now) {
   const std::pair key(time.step, time.program);
   times_[key].emplace_back(rank, time.nanoseconds);
   if (std::ssize(times_[key]) < time.ranks) return {};
@@ -46,14 +47,19 @@ std::vector<Straggler> StragglerFinder::Add(const Straggler& rank, const Compute
   std::ranges::sort(times, {}, &std::pair<Straggler, int64_t>::second);
   // The median of all but the slowest, so that of two ranks one is compared with the other.
   const size_t others = std::max<size_t>(times.size() - 1, 1);
-  const double usual =
-      std::max(static_cast<double>(times[(others - 1) / 2].second + times[others / 2].second) / 2, 1.0);
+  const int64_t lower = times[(others - 1) / 2].second;
+  const int64_t upper = times[others / 2].second;
+  const double usual = std::max(static_cast<double>(lower + upper) / 2, 1.0);
   std::vector<Straggler> named;
   for (auto& [each, nanoseconds] : times) {
     each.slowdown = static_cast<double>(nanoseconds) / usual;
     Past& past = pasts_[each.rank];
-    past.slow_in_a_row = each.slowdown >= kLeastSlowdown ? past.slow_in_a_row + 1 : 0;
-    if (past.slow_in_a_row < kTimesInARow ||
+    if (each.slowdown < kLeastSlowdown) {
+      past.slow_since.reset();
+      continue;
+    }
+    past.slow_since = past.slow_since.value_or(now);
+    if (now - *past.slow_since < kLeastSpell ||
         (past.named_at && time.step < *past.named_at + kStepsToNameAgain))
       continue;
     past.named_at = time.step;

@@ -29,11 +29,11 @@ Straggler StragglerIn(const ControlMessage& message);
 class StragglerFinder {
  public:
   // Returns those to name now. `rank` has no slowdown yet.
-  std::vector<Straggler> Add(const Straggler& rank, const ComputeTime& time);
+  std::vector<Straggler> Add(const Straggler& rank, const ComputeTime& time, Seconds now);
 
  private:
   struct Past {
-    int slow_in_a_row = 0;
+    std::optional<Seconds> slow_since;
     std::optional<int64_t> named_at;
   };
 

@@ -1,6 +1,6 @@
 """How fast a run comes back from a kill, and how well it names a slow rank.
 
-`kills` kills a random rank at random moments under `--restarts`, and compares the result with an unbroken run.
+`kills` kills ranks at random moments under `--restarts`, and compares the result with an unbroken run.
 `stragglers` slows one rank of a small MoE on CPUs, and then trains it undisturbed. Other processes keep all
 cores busy meanwhile.
 """
@@ -26,6 +26,7 @@ KILLED = f"""{MODEL}}}
 train = {{steps = 1e9, global_batch = 8, micro_batch = 2, deterministic = true, precision = "fp32"}}
 cluster.gpus_per_node = 4
 parallel.tensor = 2
+data.synthetic = true
 checkpoint = {{dir = "saves", interval = 3}}
 """
 SLOWED = f"""{MODEL}, moe.experts = 4}}
@@ -123,7 +124,7 @@ def measure_stragglers(root: Path, runs: int, slowdown: float) -> None:
             busy = load.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             load.callback(busy.kill)
         for run in range(runs):
-            named = named_in(root / str(run), 20, run % RANKS, slowdown)
+            named = named_in(root / str(run), 24, run % RANKS, slowdown)
             print(f"rank {run % RANKS} at {slowdown}x, as (step, rank): {named}", flush=True)
         print(f"1,000 clean steps: {named_in(root / 'clean', 1000, None, 1)}")
 

@@ -4,14 +4,15 @@ import subprocess
 
 import pytest
 
-from support.processes import clean_environment, free_ports
+from support.processes import clean_environment, free_ports, wait_until
 from support.product import BIN, TINY_LLAMA, compile_plan, read_metrics
 
 EXPERTS = TINY_LLAMA | {
     "model.moe.experts": 4,
     "cluster.gpus_per_node": 4,
     "train.global_batch": 8,
-    "train.steps": 20,
+    "train.steps": 10**6,
+    "checkpoint.dir": "saves",
 }
 SLOW = {"LD_PRELOAD": BIN.parent / "tests/lib/libslow_rank.so", "SLOWDOWN": 3}
 
@@ -35,8 +36,15 @@ def test_a_slow_rank_is_named_with_its_node(tmp_path, layout):
         )
         for rank in range(4)
     ]
+    try:
+        wait_until(
+            lambda: (tmp_path / "metrics").exists() and '"rank":3' in (tmp_path / "metrics").read_text()
+        )
+    finally:
+        for rank in ranks:
+            rank.terminate()
     log = "".join(rank.communicate(timeout=120)[0] for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0] * 4
+    assert [rank.returncode for rank in ranks] == [75] * 4
     named = [each for record in read_metrics(tmp_path / "metrics") for each in record.get("stragglers", [])]
     slowest = max(named, key=lambda each: each["slowdown"])
     assert slowest["rank"] == 3
