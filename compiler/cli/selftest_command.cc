@@ -33,6 +33,9 @@ set -- --selftest {} --selftest-name "selftest-$(date +%Y%m%d-%H%M%S)-$$" "$@"
 )sh",
                                  ShellQuote(test->suite.path.string()));
   test->job.mutable_job()->add_container_mounts(AsMount(test->suite.path.parent_path()));
+  // A fault is its result.
+  test->job.mutable_job()->clear_restarts();
+  test->job.mutable_job()->clear_spare_nodes();
   for (const PlanCopy& plan : test->plans) Store(plan);
   Store(test->suite);
   PrintJobScript(test->job, options);

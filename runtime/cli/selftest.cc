@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -13,6 +14,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/cli/run.h"
 #include "runtime/data/expand_path.h"
+#include "runtime/launch/faults.h"
 #include "runtime/launch/launchers.h"
 #include "runtime/launch/local.h"
 #include "runtime/launch/stop_signals.h"
@@ -283,6 +285,8 @@ class Selftest {
 }  // namespace
 
 int RunSelftest(const RunOptions& options, const SelftestOptions& selftest) {
+  // It goes on after a part has failed, so the job script must not end it.
+  unsetenv(kFaultFileVariable);
   return Selftest(options, selftest).Run();
 }
 

@@ -81,7 +81,7 @@ void Coordinator::Read(int descriptor) {
   const std::optional<std::vector<ControlMessage>> messages = peer.link.Receive();
   if (!messages) {
     // At once, because a launcher that sees a task die soon kills the rest.
-    if (peer.hello && !peer.failed) {
+    if (peer.hello && !peer.failed && !finished_) {
       Blame(*peer.hello, kDied,
             "died without a word: it was killed (as for lack of memory), it crashed, or its node was lost",
             Seconds(0));

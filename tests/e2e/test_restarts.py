@@ -167,6 +167,20 @@ def test_an_error_of_the_runs_own_is_not_tried_again(start, gpus, change, cause)
     assert "mrun: restart" not in job.log
 
 
+def test_a_run_that_ends_well_notes_no_fault(tmp_path):
+    """The job script would kill ranks that are slow to exit, and start them again."""
+    faults = tmp_path / "faults"
+    train(
+        tmp_path,
+        SAVING,
+        "--local",
+        "--stop-after=2",
+        cwd=tmp_path,
+        env=clean_environment(MRUN_FAULT_FILE=faults),
+    )
+    assert not faults.exists()
+
+
 def test_restarts_need_checkpoints(tmp_path):
     refusal = run("mrun", compile_plan(tmp_path, TINY_LLAMA), "--local", "--restarts=1", status=1)
     assert "set `checkpoint.dir`" in refusal.stderr
