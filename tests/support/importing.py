@@ -8,6 +8,7 @@ SMALL = (
     "--tokenizer-type NullTokenizer --vocab-size 100 --mock-data"
 )
 LAUNCH = f"torchrun --nproc_per_node 1 pretrain_gpt.py {SMALL}"
+MOE = "--num-experts 4 --disable-bias-linear"
 
 
 def import_text(folder, text, *options, **keywords):
