@@ -1,6 +1,7 @@
 #include "compiler/verify/distribution.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "support/error.h"
 
@@ -34,8 +35,10 @@ Distribution Distributions::Read(int rank_class, const Access& access) {
   const BufferState& buffer = buffers_[rank_class][access.tensor->buffer()];
   const bool differs = buffer.sliced || (access.view.shift != 0 && Varies(access.view.axis));
   Distribution read = differs ? Distribution::kDiffers : Distribution::kReplicated;
-  for (const Part& part : buffer.parts) {
+  for (const Part& part : std::views::reverse(buffer.parts)) {
     if (part.written->Overlaps(access)) read = std::max(read, part.distribution);
+    // A rank's own share may have been written over an older whole.
+    if (Covers(*part.written, access)) break;
   }
   return read;
 }
