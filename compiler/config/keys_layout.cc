@@ -225,9 +225,12 @@ void KeyTable::DeclareCommunication() {
   Add("parallel.peer_memory", parallel.peer_memory,
       "Let copy engines run all-gathers, by writing to the memory of the node's other GPUs.")
       .Default(true)
-      .Needs({"`parallel.tensor_overlap`",
-              {"parallel.tensor_overlap", "parallel.tensor"},
-              [&parallel] { return parallel.tensor_overlap && parallel.tensor > 1; }},
+      .Needs({"`parallel.tensor_overlap`, or experts on several ranks",
+              {"parallel.tensor_overlap", "parallel.tensor", "parallel.expert", "parallel.expert_tensor"},
+              [&parallel] {
+                return (parallel.tensor_overlap && parallel.tensor > 1) ||
+                       parallel.expert * parallel.expert_tensor > 1;
+              }},
              false);
   Add("parallel.timeout_seconds", parallel.timeout_seconds,
       "Seconds to wait for a collective, or for the ranks to meet.")

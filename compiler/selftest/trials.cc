@@ -124,6 +124,7 @@ class TrialList {
                                           "model.moe.balance_loss=0.1"});
     const std::string expert = Set("parallel.expert", n_);
     const std::string exact = "parallel.expert_dispatch=all-to-all";
+    const std::string overlapped = "parallel.expert_dispatch=overlapped";
     const int64_t wide = WideGroupFor(world_);
     return {
         {Kind::kLayout,
@@ -148,7 +149,16 @@ class TrialList {
                "model.delta_net.key_size=16", "model.delta_net.value_size=16", "model.norm_epsilon=1e-2"}),
          {context_}},
         {Kind::kLayout, "experts", n_, sparse, {expert, exact}},
-        {Kind::kLayout, "experts, overlapped", n_, sparse, {expert, "parallel.expert_dispatch=overlapped"}},
+        {Kind::kLayout,
+         "experts, overlapped",
+         n_,
+         sparse,
+         {expert, overlapped, "parallel.peer_memory=false"}},
+        {Kind::kLayout,
+         "experts by peer memory",
+         n_,
+         sparse,
+         {expert, overlapped, "cluster.nvlink_gb_per_s=0.01"}},
         {Kind::kLayout,
          "experts in a wide group",
          wide,

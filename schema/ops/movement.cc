@@ -41,8 +41,8 @@ void CheckCollective(const pb::Collective& op, const Checker& c) {
       (op.kind() == pb::Collective::ALL_TO_ALL && !Divides(members, x.elements())))
     c.Refuse(fmt::format("has operands that do not fit a {} group of {}", AxisName(op.axis()), members));
   c.Require(!IsFp8(x.dtype) || gathers, "FP8 values can only be gathered");
-  c.Require(!op.by_copy_engines() || (gathers && op.axis() == pb::TENSOR),
-            "copy engines only gather, and only over the tensor ranks");
+  c.Require(!op.by_copy_engines() || (gathers && (op.axis() == pb::TENSOR || op.axis() == pb::EXPERT_GROUP)),
+            "copy engines only gather, and only over the tensor ranks or the expert group");
   c.Require(op.chunks() <= 1 || ((gathers || scatters) && !op.by_copy_engines() &&
                                  Divides(op.chunks(), std::min(x.elements(), out.elements()))),
             "its operands are not whole chunks of a gather or a scatter");

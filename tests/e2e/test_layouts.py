@@ -330,7 +330,7 @@ FEATURES |= {
 
 def layout(gpus, keys):
     # On a link so slow, even a tiny model's gathers go to the copy engines.
-    slow = {"cluster.nvlink_gb_per_s": 0.01} if keys.get("tensor_overlap") else {}
+    slow = {"cluster.nvlink_gb_per_s": 0.01} if keys.get("tensor_overlap") or keys.get("peer_memory") else {}
     return (
         slow
         | {"cluster.gpus_per_node": gpus}
@@ -351,7 +351,9 @@ FEATURES |= {
     ),
     "gathered-biases": ("fastmoe", 4, GATHERED | {"expert": 4, "train.recompute": "full"}),
     "gathered-zb-v": ("mixtral", 4, GATHERED | {"expert": 2, "pipeline": 2, "schedule": "zb-v"}),
-    "woven": ("mixtral", 4, WOVEN | {"expert": 4, "train.micro_batch": 1}),
+    "woven": ("mixtral", 4, WOVEN | {"expert": 4, "train.micro_batch": 1, "peer_memory": False}),
+    "woven-by-peers": ("mixtral", 4, WOVEN | {"expert": 4, "train.micro_batch": 1, "peer_memory": True}),
+    "gathered-by-peers": ("one-expert", 4, GATHERED | {"expert": 4, "peer_memory": True}),
     "woven-to-one": ("one-expert", 4, WOVEN | {"expert": 4, "train.micro_batch": 1}),
     "woven-1f1b": (
         "fastmoe",
@@ -434,6 +436,13 @@ def one_rank(tmp_path_factory):
     return get
 
 
+def uses_peer_memory(folder, keys):
+    """Where the keys leave it open, the cost model decides."""
+    uses = "by_copy_engines" in run("mplan", "dump", folder / "plan.pb").stdout
+    assert uses == keys.get("peer_memory", uses or keys.get("tensor_overlap", False))
+    return uses
+
+
 def assert_same_answer(ours, expected, tolerance):
     np.testing.assert_allclose(ours.column("loss"), expected.column("loss"), rtol=tolerance)
     np.testing.assert_allclose(ours.column("grad_norm"), expected.column("grad_norm"), rtol=tolerance)
@@ -452,6 +461,7 @@ def test_layout_gives_the_one_rank_answer(tmp_path, one_rank, case):
     shuffled = ("--shuffle-streams", zlib.crc32(str(case).encode()))
     ours = train(tmp_path, settings | layout(gpus, keys), "--local", *shuffled, dump=True)
     assert "woven" not in str(case) or "woven with" in run("mplan", "dump", tmp_path / "plan.pb").stdout
+    assert "peers" not in str(case) or uses_peer_memory(tmp_path, keys) == keys["peer_memory"]
     expected = one_rank(settings, "cpu")
     assert_same_answer(ours, expected, 1e-4)
     for field in ("expert_tokens", "dropped_tokens", "balance_loss", "z_loss", "output_z_loss", "mtp_1_loss"):
@@ -562,6 +572,5 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
         settings = with_every_expert(settings)
     ours = train(tmp_path, settings | layout(gpus, keys), "--local", "--share-gpu", device="cuda", dump=True)
     assert ("fallback" in ours.output) == exact
-    by_peers = keys.get("tensor_overlap", False) and keys.get("peer_memory", True)
-    assert ("peer memory checked" in ours.output) == by_peers
+    assert ("peer memory checked" in ours.output) == uses_peer_memory(tmp_path, keys)
     assert_same_answer(ours, one_rank(settings, "cuda"), 1e-4 if exact else BF16_TOLERANCE)

@@ -6,7 +6,9 @@
 #include <span>
 
 #include "compiler/passes/fusion/conflicts.h"
+#include "compiler/passes/fusion/copy_engines.h"
 #include "compiler/passes/passes.h"
+#include "schema/rank.h"
 
 namespace mplan {
 namespace {
@@ -72,10 +74,39 @@ void LeaveMainStream(Code& code) {
   }
 }
 
+// A rank shares its arena with one group, and the tensor group comes first.
+bool CanUsePeerMemory(Module& module) {
+  const auto has_copy_engines = [](const Instruction& next) {
+    return next.op.collective().by_copy_engines();
+  };
+  return module.spec.parallel.peer_memory &&
+         module.spec.cluster.gpus_per_node % GroupSize(module.plan, pb::EXPERT_GROUP) == 0 &&
+         std::ranges::none_of(module.Graphs(), [&](const Graph* graph) {
+           return std::ranges::any_of(graph->code, has_copy_engines);
+         });
+}
+
+// Of the tokens and their gradients. What only steers them is too small to gain.
+void GatherByCopyEngines(Module& module) {
+  const CopyEngines copy_engines(module);
+  for (Graph* graph : module.Graphs()) {
+    Code code;
+    for (Instruction& next : graph->code) {
+      if (IsExchange(next) &&
+          module.tensors.TypeOf(next.op.collective().x()).cols == module.spec.model.hidden &&
+          copy_engines.Win(next.op))
+        copy_engines.TakeOver(next, code);
+      code.push_back(std::move(next));
+    }
+    graph->code = std::move(code);
+  }
+}
+
 }  // namespace
 
 void OverlapExchanges(Module& module) {
   if (!module.spec.parallel.GathersTokens()) return;
+  if (CanUsePeerMemory(module)) GatherByCopyEngines(module);
   for (Graph* graph : module.Graphs()) StartEarly(module.tensors, graph->code);
   if (!module.spec.parallel.WeavesPasses()) return;
   for (Stage& stage : module.stages) LeaveMainStream(stage.training.code);

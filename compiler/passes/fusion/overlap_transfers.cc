@@ -3,10 +3,8 @@
 
 #include <algorithm>
 
-#include "compiler/cost/kernels.h"
-#include "compiler/cost/network.h"
 #include "compiler/ir/uses.h"
-#include "compiler/ops/ops.h"
+#include "compiler/passes/fusion/copy_engines.h"
 #include "compiler/passes/fusion/sink_gemms.h"
 #include "compiler/passes/passes.h"
 
@@ -16,10 +14,11 @@ namespace {
 class Overlapper {
  public:
   explicit Overlapper(Module& module)
-      : module_(module),
+      : spec_(module.spec),
         tensors_(module.tensors),
         has_peer_memory_(module.spec.parallel.peer_memory &&
-                         module.spec.cluster.gpus_per_node % module.spec.parallel.tensor == 0) {}
+                         module.spec.cluster.gpus_per_node % module.spec.parallel.tensor == 0),
+        copy_engines_(module) {}
 
   void StartEarly(Code& code) const {
     const auto is_of_context = [](const Instruction& next) {
@@ -30,7 +29,7 @@ class Overlapper {
     const auto can_overlap = [&](const Instruction& next) { return Chunks(next) > 1 || is_of_context(next); };
     // A GEMM's inputs live for as long as it is put off, so it comes from no further back than a layer has
     // GEMMs. With FSDP in a pipeline, a late gradient would hold its whole pass up.
-    const ParallelSpec& parallel = module_.spec.parallel;
+    const ParallelSpec& parallel = spec_.parallel;
     const int most_back = parallel.fsdp && parallel.pipeline > 1 ? 1 : 6;
     for (const size_t hidden : SinkGemms(tensors_, code, most_back, can_overlap)) {
       if (is_of_context(code[hidden])) code[hidden].op.set_stream(kContextStream);
@@ -103,23 +102,10 @@ class Overlapper {
     return instruction;
   }
 
-  // They spare the GEMMs beside the `hidden` chunks a slowdown, for a copy of the rank's own share.
-  bool CopyEnginesWin(const Instruction& transfer, int64_t hidden) const {
-    const pb::Collective& op = transfer.op.collective();
-    if (!has_peer_memory_ || op.kind() != pb::Collective::ALL_GATHER) return false;
-    const auto chunks = static_cast<double>(Chunks(transfer));
-    const double spared = hardware_.efficiencies.interference *
-                          network_.Seconds(tensors_.table(), transfer.op) * static_cast<double>(hidden) /
-                          chunks;
-    KernelShape copy;
-    copy.cost = CostClass::kMemoryBound;
-    copy.bytes = 2 * static_cast<double>(SpanBytes(tensors_.tensor(op.x()))) / chunks;
-    return spared > chunks * FormulaSeconds(copy, hardware_);
-  }
-
   void AppendTransfer(const Instruction& transfer, bool is_awaited_by_chunk, Code& code) {
     const int64_t chunks = Chunks(transfer);
-    const bool by_copy_engines = CopyEnginesWin(transfer, is_awaited_by_chunk ? chunks - 1 : chunks);
+    const bool by_copy_engines =
+        has_peer_memory_ && copy_engines_.Win(transfer.op, chunks, is_awaited_by_chunk ? chunks - 1 : chunks);
     if (!is_awaited_by_chunk && !by_copy_engines) {
       pb::Op& op = code.emplace_back(transfer).op;
       op.set_stream(kTensorStream);
@@ -128,25 +114,16 @@ class Overlapper {
     }
     Code parts;
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      pb::Collective& op = *parts.emplace_back(ChunkOf(transfer, chunk, chunks)).op.mutable_collective();
-      if (!by_copy_engines) continue;
-      // A copy within one GPU takes SMs, so the main stream puts the rank's own share in its place first.
-      Builder b(module_, code);
-      b.Named(transfer.op.name()).Enter(transfer.layer, transfer.phase);
-      const TensorId share =
-          tensors_.ColumnShare(tensors_.Reshaped(op.out(), 1), op.axis(), b.Members(op.axis()));
-      CopyInto(b, tensors_.Reshaped(op.x(), 1), share);
-      op.set_x(share);
-      op.set_by_copy_engines(true);
+      parts.push_back(ChunkOf(transfer, chunk, chunks));
+      if (by_copy_engines) copy_engines_.TakeOver(parts.back(), code);
     }
     code.insert(code.end(), parts.begin(), parts.end());
   }
 
-  Module& module_;
+  const Spec& spec_;
   Tensors& tensors_;
   bool has_peer_memory_;
-  Hardware hardware_ = DataSheetOf(module_.plan);
-  Network network_{module_.plan, hardware_};
+  CopyEngines copy_engines_;
 };
 
 }  // namespace
