@@ -56,6 +56,8 @@ std::vector<Pass> Passes(const Recipe& recipe) {
       {"loss", ChunkLosses},
       // Before recomputation, which keeps or repeats a whole tensor with all its views.
       {"splits", LowerSplits},
+      // Before the casts, which then take each token once.
+      {"gather", GatherInGemms},
       // Before recomputation, so that the backward pass keeps or repeats the casts and not their inputs.
       {"quantize", QuantizeLinears},
       // Before fusion, so that an op can be repeated without its neighbours.

@@ -26,7 +26,8 @@ mplan_library(mplan_schema
           nccl_memory.cc operands.cc output_file.cc phases.cc plan_file.cc rank.cc schedule.cc secrets.cc seen_keys.cc
           segments.cc tensor.cc token_share.cc total_bounds.cc traffic.cc
           ops/attention.cc ops/capture.cc ops/context.cc ops/definition.cc ops/delta.cc ops/elementwise.cc
-          ops/expert_chunks.cc ops/experts.cc ops/fp8.cc ops/linear.cc ops/loss.cc ops/movement.cc ops/muon.cc ops/norm.cc ops/rope.cc ops/routing.cc
+          ops/expert_chunks.cc ops/experts.cc ops/fp8.cc ops/grouped.cc ops/linear.cc
+          ops/loss.cc ops/movement.cc ops/muon.cc ops/norm.cc ops/rope.cc ops/routing.cc
           ops/sums.cc ops/tokens.cc ops/update.cc
   PUBLIC mplan_proto mplan_support
   PRIVATE nlohmann_json::nlohmann_json)

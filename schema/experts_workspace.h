@@ -21,7 +21,7 @@ struct ExpertsWorkspace {
   int64_t outputs = 0;
   int64_t d_outputs = 0;
   int64_t d_active = 0;
-  int64_t of_gemms = 0;  // Up to the end.
+  int64_t of_biases = 0;
   int64_t bytes = 0;
 
   ExpertsWorkspace(const pb::Program& program, const auto& op, bool is_backward) {
@@ -32,7 +32,8 @@ struct ExpertsWorkspace {
     const auto hidden = static_cast<int64_t>(tensor(op.x()).cols());
     const auto wide = static_cast<int64_t>(tensor(op.in_matrices()).rows()) / groups;
     const auto width = static_cast<int64_t>(tensor(op.out_matrices()).cols());
-    const int64_t column = static_cast<int64_t>(op.chunk_rows()) * ElementBytes(tensor(op.x()).dtype());
+    const int64_t column =
+        static_cast<int64_t>(op.chunk_rows()) * ElementBytes(tensor(op.in_matrices()).dtype());
     const auto take = [this](int64_t size) {
       return std::exchange(bytes, bytes + RoundUp(size, kBufferAlignment));
     };
@@ -46,7 +47,7 @@ struct ExpertsWorkspace {
     outputs = is_backward ? take(column * hidden) : inputs;
     d_outputs = take(is_backward ? column * hidden : 0);
     d_active = take(is_backward ? column * width : 0);
-    of_gemms = take(GroupedWeightGradientWorkspaceBytes(groups, std::max(hidden, wide)));
+    of_biases = take(is_backward ? GroupedBiasWorkspaceBytes(groups, std::max(hidden, wide)) : 0);
   }
 };
 

@@ -17,6 +17,39 @@ pb::Op AsOp(const Details& details) {
   return op;
 }
 
+pb::GroupedGemm GroupedGemmOf(const auto& op, TensorId x, TensorId out) {
+  pb::GroupedGemm gemm;
+  gemm.set_x(x);
+  gemm.set_tokens(op.tokens());
+  gemm.set_offsets(op.offsets());
+  gemm.set_matrices(op.matrices());
+  gemm.set_out(out);
+  return gemm;
+}
+
+pb::Activation Forward(const auto& op) {
+  pb::Activation activation;
+  activation.set_x(op.projected());
+  activation.set_out(op.out());
+  activation.set_function(pb::SWIGLU);
+  return activation;
+}
+
+pb::ActivationBackward Backward(const auto& op) {
+  pb::ActivationBackward activation;
+  activation.set_x(op.projected());
+  activation.set_d_out(op.d_out());
+  activation.set_d_x(op.d_projected());
+  activation.set_function(pb::SWIGLU);
+  return activation;
+}
+
+auto OfGroups(const auto& op, auto activation) {
+  activation.set_used_rows(op.used_rows());
+  activation.set_row_weights(op.row_weights());
+  return activation;
+}
+
 }  // namespace
 
 pb::Gemm GemmOf(const pb::SwigluGemm& op) {
@@ -38,20 +71,21 @@ pb::Gemm GemmOf(const pb::SwigluGemmBackward& op) {
   return gemm;
 }
 
-pb::Activation ActivationOf(const pb::SwigluGemm& op) {
-  pb::Activation activation;
-  activation.set_x(op.projected());
-  activation.set_out(op.out());
-  activation.set_function(pb::SWIGLU);
-  return activation;
+pb::GroupedGemm GemmOf(const pb::GroupedSwigluGemm& op) { return GroupedGemmOf(op, op.x(), op.projected()); }
+
+pb::GroupedGemm GemmOf(const pb::GroupedSwigluGemmBackward& op) {
+  pb::GroupedGemm gemm = GroupedGemmOf(op, op.d_y(), op.d_out());
+  gemm.set_backward(true);
+  return gemm;
 }
 
-pb::ActivationBackward ActivationOf(const pb::SwigluGemmBackward& op) {
-  pb::ActivationBackward activation;
-  activation.set_x(op.projected());
-  activation.set_d_out(op.d_out());
-  activation.set_d_x(op.d_projected());
-  activation.set_function(pb::SWIGLU);
+pb::Activation ActivationOf(const pb::SwigluGemm& op) { return Forward(op); }
+pb::ActivationBackward ActivationOf(const pb::SwigluGemmBackward& op) { return Backward(op); }
+pb::Activation ActivationOf(const pb::GroupedSwigluGemm& op) { return OfGroups(op, Forward(op)); }
+
+pb::ActivationBackward ActivationOf(const pb::GroupedSwigluGemmBackward& op) {
+  pb::ActivationBackward activation = OfGroups(op, Backward(op));
+  activation.set_d_row_weights(op.d_row_weights());
   return activation;
 }
 

@@ -9,10 +9,14 @@ namespace mplan {
 
 pb::Gemm GemmOf(const pb::SwigluGemm& op);
 pb::Gemm GemmOf(const pb::SwigluGemmBackward& op);
+pb::GroupedGemm GemmOf(const pb::GroupedSwigluGemm& op);
+pb::GroupedGemm GemmOf(const pb::GroupedSwigluGemmBackward& op);
 
 // Each follows its op's GEMM.
 pb::Activation ActivationOf(const pb::SwigluGemm& op);
 pb::ActivationBackward ActivationOf(const pb::SwigluGemmBackward& op);
+pb::Activation ActivationOf(const pb::GroupedSwigluGemm& op);
+pb::ActivationBackward ActivationOf(const pb::GroupedSwigluGemmBackward& op);
 
 struct FusedParts {
   pb::Op gemm;

@@ -15,6 +15,9 @@ inline constexpr int64_t kMaxNormCols = 16384;
 // The QK norm holds a head in one warp's registers.
 inline constexpr int kMaxNormedHeadSize = 256;
 
+// With RoPE, each half of the columns that turn is whole chunks of eight.
+inline constexpr int kFusedRopeMultiple = 16;
+
 // The router gives each of a token's choices a lane of a warp.
 inline constexpr int kMaxTopK = 32;
 

@@ -22,7 +22,7 @@ int64_t ElementBytes(pb::DType dtype) { return kDTypes.at(dtype).bytes; }
 std::string_view DTypeName(pb::DType dtype) { return kDTypes.at(dtype).name; }
 
 std::string_view PrecisionName(const pb::Plan& plan) {
-  return FindState(plan.programs(0), kFp8Scales) != kNoTensor ? "fp8" : DTypeName(plan.training().dtype());
+  return plan.training().fp8() ? "fp8" : DTypeName(plan.training().dtype());
 }
 
 int64_t SpanBytes(const pb::Tensor& tensor) {

@@ -45,13 +45,11 @@ constexpr int64_t SortByExpertWorkspaceBytes(int64_t all_tokens, int64_t tokens,
   return 4 * (all_tokens + tokens) * top_k + 8 * experts * kMaxSortRuns;
 }
 
-constexpr int64_t GroupedGemmWorkspaceBytes(int64_t groups) { return kMiB + 256 * groups; }
-
 // Of the sum of one group's rows.
 inline constexpr int64_t kMaxGroupPartialSums = 16;
 
-constexpr int64_t GroupedWeightGradientWorkspaceBytes(int64_t groups, int64_t outputs) {
-  return GroupedGemmWorkspaceBytes(groups) + 4 * kMaxGroupPartialSums * groups * outputs;
+constexpr int64_t GroupedBiasWorkspaceBytes(int64_t groups, int64_t outputs) {
+  return 4 * kMaxGroupPartialSums * groups * outputs;
 }
 
 // Lays out the parts of a workspace, each aligned as a buffer is.

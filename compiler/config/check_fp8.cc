@@ -86,6 +86,12 @@ void CheckFp8(Review& review) {
                    .keys = {"train.precision", "cluster.gpu_fp8", "cluster.gpu_arch", "cluster.profile"},
                    .message = "this cluster's GPUs have no FP8 arithmetic, which came with the H100 and L40",
                    .hints = {"set `train.precision` to \"bf16\""}});
+  } else if (spec.train.fp8_recipe == Fp8Recipe::kBlockwise &&
+             spec.cluster.gpu_arch != GpuArchitecture::kHopper) {
+    review.Refuse({.code = "no-fp8",
+                   .keys = {"train.fp8_recipe", "cluster.gpu_arch", "cluster.profile"},
+                   .message = "blockwise FP8 has kernels only for Hopper GPUs, such as the H100 and H200",
+                   .hints = {"set `train.fp8_recipe` to \"delayed\""}});
   }
   const ModelSpec& model = spec.model;
   const int64_t tensor = spec.parallel.tensor;

@@ -82,11 +82,17 @@ void KeyTable::DeclareBatches() {
 void KeyTable::DeclareTraining() {
   TrainSpec& train = spec_.train;
   Add("train.precision", train.precision,
-      "The format of weights and activations. `fp8` is bf16, with FP8 in the layers' dense GEMMs, by delayed "
-      "scaling from each tensor's amax.")
+      "The format of weights and activations. `fp8` is bf16, with FP8 in the GEMMs of the layers and their "
+      "experts.")
       .OneOf("fp32|float32|f32|float bf16|bfloat16 fp16|float16|f16|half fp8|float8")
       .Default("bf16")
       .KnownAs("dtype torch_dtype mixed_precision bf16 fp16");
+  Add("train.fp8_recipe", train.fp8_recipe,
+      "How FP8 values are scaled: each tensor by the amax of earlier steps, or each block of 128 by its own, "
+      "as in DeepSeek-V3.")
+      .OneOf("delayed blockwise")
+      .Default("delayed")
+      .Needs({"fp8", {"train.precision"}, [&train] { return train.precision == Precision::kFp8; }});
   Add("train.keep_fp8_weights", train.keep_fp8_weights,
       "Cast the weights once a step, for 2 more bytes each, and not in every micro-batch.")
       .Changes(Effect::kNone)

@@ -65,6 +65,7 @@ void FillTraining(const Spec& spec, pb::Training& training) {
   training.set_seq_length(spec.model.seq_length);
   training.set_vocab(spec.model.vocab);
   training.set_dtype(ComputeType(spec.train.precision));
+  training.set_fp8(spec.train.precision == Precision::kFp8);
   training.set_deterministic(spec.train.deterministic);
   training.set_eval_interval(spec.train.eval_interval);
   training.set_eval_steps(spec.train.eval_steps);

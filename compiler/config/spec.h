@@ -18,6 +18,7 @@ enum class QkNormScope : uint8_t { kHead, kAll };
 enum class ActivationKind : uint8_t { kSwiGlu, kGelu, kGeluTanh, kGeGlu, kClampedSwiGlu };
 enum class PositionKind : uint8_t { kRope, kLearned };
 enum class Precision : uint8_t { kFp32, kBf16, kFp16, kFp8 };
+enum class Fp8Recipe : uint8_t { kDelayed, kBlockwise };
 enum class Recompute : uint8_t { kNone, kSelective, kFull, kAuto };
 enum class PipelineSchedule : uint8_t { kOneForwardOneBackward, kInterleaved, kZeroBubble, kZeroBubbleV };
 enum class RankOrder : uint8_t { kDataThenPipeline, kPipelineThenData };
@@ -270,6 +271,7 @@ struct TrainSpec {
   bool round_batch_down = false;
   RampUpSpec ramp_up;
   Precision precision{};
+  Fp8Recipe fp8_recipe{};
   bool keep_fp8_weights = true;
   Recompute recompute{};
   bool offload_activations = false;

@@ -47,7 +47,7 @@ struct Type {
   int64_t rows = 0;
   int64_t cols = 0;
   Sharding sharding;
-  // Of an FP8 value: the f32 [1, 1] that its elements are multiplied by.
+  // Of an FP8 value: what its elements are multiplied by, one number or one for each block.
   TensorId scale = kNoTensor;
   // Of a value whose rows are sorted by expert: where each expert's rows start, and last how many there are.
   // Only the device knows that count, and `rows` is its bound.

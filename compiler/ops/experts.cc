@@ -22,7 +22,6 @@ pb::GroupedGemm& EmitGroupedGemm(Builder& b, TensorId x, TensorId matrices, cons
   op.set_offsets(out.offsets);
   op.set_matrices(matrices);
   op.set_out(b.New(out));
-  op.set_workspace(b.Workspace(GroupedGemmWorkspaceBytes(Groups(b, out.offsets))));
   return op;
 }
 
@@ -64,8 +63,9 @@ void Differentiate(const pb::GroupedGemm& op, Gradients& gradients) {
   d_weights.set_offsets(op.offsets());
   d_weights.set_d_matrices(gradients.OfWeight(op.matrices(), emitted));
   d_weights.set_d_bias(gradients.OfWeight(op.bias(), emitted));
-  d_weights.set_workspace(
-      b.Workspace(GroupedWeightGradientWorkspaceBytes(Groups(b, op.offsets()), b.TypeOf(d_out).cols)));
+  if (op.bias() != kNoTensor)
+    d_weights.set_workspace(
+        b.Workspace(GroupedBiasWorkspaceBytes(Groups(b, op.offsets()), b.TypeOf(d_out).cols)));
 }
 
 }  // namespace
@@ -115,5 +115,8 @@ Rules<pb::GroupedGemm> RulesOf(const pb::GroupedGemm& /*op*/) {
   return {NotInModels, Differentiate, Repeat::kNo};
 }
 Rules<pb::GroupedWeightGradient> RulesOf(const pb::GroupedWeightGradient& op) { return Derived(op); }
+Rules<pb::GroupedSwigluGemm> RulesOf(const pb::GroupedSwigluGemm& op) { return Derived(op); }
+Rules<pb::GroupedSwigluGemmBackward> RulesOf(const pb::GroupedSwigluGemmBackward& op) { return Derived(op); }
+Rules<pb::ListTokens> RulesOf(const pb::ListTokens& op) { return Derived(op); }
 
 }  // namespace mplan

@@ -32,13 +32,16 @@ inline bool KeepsFp8Weights(const Spec& spec) {
   return spec.train.precision == Precision::kFp8 && spec.train.keep_fp8_weights && !spec.parallel.fsdp;
 }
 
-// With FP8, gives the layers' dense GEMMs FP8 operands, and adds the casts that make them.
+// Has the experts' GEMMs fetch their rows from the tokens, in the place of a pass that sorts them.
+void GatherInGemms(Module& module);
+
+// With FP8, gives the layers' GEMMs FP8 operands, and adds the casts that make them.
 void QuantizeLinears(Module& module);
 
 // Makes the backward pass compute again what the policy does not keep.
 void RecomputeActivations(Module& module);
 
-// Folds biases, dropout and residuals into the ops beside them.
+// Folds biases, dropout, residuals and RoPE into the ops beside them.
 void Fuse(Module& module);
 
 // Folds FP8 casts and transpositions into the kernels that make their inputs.

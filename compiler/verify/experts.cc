@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "schema/fp8_blocks.h"
 #include "schema/operands.h"
 #include "schema/ops/traits.h"
 #include "support/error.h"
@@ -69,12 +70,15 @@ uint64_t RowsNeeded(const Rank& rank, RoutedOperand::Rows rows, Capacity capacit
 void CheckExpertCapacity(const Rank& rank) {
   if (!rank.plan().training().has_routing()) return;
   const Capacity capacity = CapacityOf(rank);
+  const int64_t own_experts = rank.plan().training().routing().experts() / rank.GroupSize(pb::EXPERT);
   const uint64_t chunk_rows = ChunkRows(rank, capacity.dispatched);
   for (const pb::Block& block : rank.program().blocks()) {
     for (const pb::Op& op : block.ops()) {
       for (const RoutedOperand& routed : RoutedOperands(op)) {
-        const uint64_t rows = rank.program().tensors(static_cast<int>(routed.tensor)).rows();
-        const uint64_t needed = chunk_rows > 0 ? chunk_rows : RowsNeeded(rank, routed.rows, capacity);
+        const pb::Tensor& tensor = rank.program().tensors(static_cast<int>(routed.tensor));
+        const uint64_t rows = routed.is_transposed ? tensor.cols() : tensor.rows();
+        uint64_t needed = chunk_rows > 0 ? chunk_rows : RowsNeeded(rank, routed.rows, capacity);
+        if (routed.is_transposed) needed = PaddedRows(static_cast<int64_t>(needed), own_experts);
         if (rows >= needed) continue;
         const std::vector<Operand> operands = Operands(op);
         throw Error("op `{}` of block `{}` has {} rows in `{}`, and routing can bring {}", op.name(),

@@ -21,7 +21,7 @@ if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all|native)")
   target_compile_definitions(mrun_cuda_kernels PUBLIC MPLAN_HOPPER_KERNELS)
 endif()
 
-file(GLOB case_sources CONFIGURE_DEPENDS */cases.cc)
+file(GLOB case_sources CONFIGURE_DEPENDS */*cases.cc)
 file(GLOB bind_sources CONFIGURE_DEPENDS */*.cc)
 list(REMOVE_ITEM bind_sources ${reference_sources} ${kernel_sources} ${case_sources})
 mplan_library(mrun_cuda

@@ -1,6 +1,7 @@
 #include "schema/ops/context.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "schema/kernel_limits.h"
 #include "schema/operands.h"
@@ -20,6 +21,13 @@ std::string Describe(const Dims& dims) {
   return fmt::format("{} [{}, {}]", DTypeName(dims.dtype), dims.rows, dims.cols);
 }
 
+std::optional<RoutedOperand> AsRouted(const pb::Op& op, TensorId id) {
+  for (const RoutedOperand& routed : RoutedOperands(op)) {
+    if (routed.tensor == id) return routed;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Dims Context::operator[](TensorId id) const {
@@ -35,16 +43,21 @@ double Context::MicroBatchTokens() const {
 }
 
 double Context::UsedRows(TensorId id) const {
-  const double rows = (*this)[id].rows;
-  for (const RoutedOperand& routed : RoutedOperands(op_)) {
-    if (routed.tensor == id) return std::min(rows, BusiestExpertRows(plan_));
-  }
-  return rows;
+  const std::optional<RoutedOperand> routed = AsRouted(op_, id);
+  const Dims dims = (*this)[id];
+  return routed ? std::min(routed->is_transposed ? dims.cols : dims.rows, BusiestExpertRows(plan_))
+                : dims.rows;
 }
 
 double Context::Bytes(TensorId id) const {
+  const std::optional<RoutedOperand> routed = AsRouted(op_, id);
   const Dims dims = (*this)[id];
-  return UsedRows(id) * dims.cols * static_cast<double>(ElementBytes(dims.dtype));
+  return UsedRows(id) * (routed && routed->is_transposed ? dims.rows : dims.cols) *
+         static_cast<double>(ElementBytes(dims.dtype));
+}
+
+double Context::BytesOfIdleTokens(TensorId tokens, TensorId sorted) const {
+  return sorted != kNoTensor ? Bytes(tokens) * std::max(0.0, 1 - UsedRows(sorted) / (*this)[tokens].rows) : 0;
 }
 
 double Context::OperandBytes(TensorId except) const {

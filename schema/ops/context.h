@@ -42,9 +42,12 @@ class Context {
   double Members(pb::Axis axis) const;
   double MicroBatchTokens() const;
 
-  // Of the rows in use, which for a rank's experts are those that the plan expects of the busiest.
+  // Of the rows in use (or a transpose's columns), which for a rank's experts are those that the plan expects
+  // of the busiest.
   double UsedRows(TensorId id) const;
   double Bytes(TensorId id) const;
+  // Of a value with a row for each token, those that `sorted` has no row for are left alone.
+  double BytesOfIdleTokens(TensorId tokens, TensorId sorted) const;
   // Each operand once, and twice if it is both read and written. Scratch memory does not count.
   double OperandBytes(TensorId except = kNoTensor) const;
 

@@ -1,5 +1,6 @@
 // The memory-bound ops between the GEMMs.
 
+#include "schema/fp8_blocks.h"
 #include "schema/ops/casts.h"
 #include "schema/ops/definition.h"
 
@@ -28,6 +29,7 @@ std::string ActivationFlavour(const auto& op, TensorId out) {
   return Flavour({{out, "out"},
                   {op.used_rows(), "used_rows"},
                   {op.scale(), "unit"},
+                  {CastOf(op).NeedsSquares(), "squares"},
                   {op.amax(), "maximum"},
                   {op.transposed(), "transposed"},
                   {op.function() == pb::GELU, "gelu"},
@@ -38,10 +40,17 @@ std::string ActivationFlavour(const auto& op, TensorId out) {
 
 void CheckRowWeights(const auto& op, const Checker& c) {
   c.Is(op.row_weights(), {pb::F32, c[op.x()].rows, 1});
-  c.Require(op.row_weights() == kNoTensor || op.scale() == kNoTensor, "a fused cast takes no weights");
+  const Cast cast = CastOf(op);
+  c.Require(!cast || (cast.offsets != kNoTensor) == (op.used_rows() != kNoTensor),
+            "a fused cast has offsets if the rows are sorted by expert");
+  c.Require(!cast || op.row_weights() == kNoTensor || cast.NeedsSquares(),
+            "this fused cast takes no weights");
+  c.Require(!cast.NeedsSquares() || op.function() == pb::SWIGLU, "only SwiGLU casts in blocks or groups");
 }
 
-Result ResultOf(const auto& op, TensorId out) { return {out, op.transposed(), op.scale(), op.amax()}; }
+constexpr auto kActivationWork = [](const auto& op, const Context& c) {
+  return OpWork{.bytes = c.OperandBytes(op.transposed_scales())};
+};
 
 }  // namespace
 
@@ -100,24 +109,24 @@ constinit const Definition<pb::Activation> kActivationOp = {
     .traits = kMemoryBoundKernel,
     .check =
         [](const pb::Activation& op, const Checker& c) {
-          CheckResult(c, ResultOf(op, op.out()), CheckActivated(op, c));
+          CheckResult(c, CastOf(op), CheckActivated(op, c));
           CheckRowWeights(op, c);
         },
     .routed =
         [](const pb::Activation& op) {
           if (op.used_rows() == kNoTensor) return Routed();
-          return Routed{{op.x(), Rows::kExpert}, {op.out(), Rows::kExpert}};
+          return WithResults({{op.x(), Rows::kExpert}, {op.out(), Rows::kExpert}}, CastOf(op));
         },
-    .work = kMovesOperands,
+    .work = kActivationWork,
     .profile_name = "activation",
     .sizes = kByFirstOperand,
     .flavour = [](const pb::Activation& op, const Context&) { return ActivationFlavour(op, op.out()); },
     .support = {[](const pb::Activation& op, const Context& c) {
-                  if (op.scale() == kNoTensor) return std::string();
+                  if (!CastOf(op)) return std::string();
                   const double cols = c[op.x()].cols / (IsGated(op.function()) ? 2 : 1);
                   return FirstReason(
                       {CastReason(c, {op.x(), op.out(), op.transposed()}),
-                       Unless(ResultOf(op, op.out()).dtype(c) == pb::E4M3 && Divides(8, cols),
+                       Unless(FormatOf(CastOf(op), c) == pb::E4M3 && Divides(8, cols),
                               "a fused activation writes only E4M3, in whole multiples of 8 columns")});
                 },
                 kWorksInFp32},
@@ -128,7 +137,7 @@ constinit const Definition<pb::ActivationBackward> kActivationBackwardOp = {
     .check =
         [](const pb::ActivationBackward& op, const Checker& c) {
           c.Is(op.d_out(), CheckActivated(op, c));
-          CheckResult(c, ResultOf(op, op.d_x()), c[op.x()]);
+          CheckResult(c, CastOf(op), c[op.x()]);
           CheckRowWeights(op, c);
           c.Require((op.row_weights() == kNoTensor) == (op.d_row_weights() == kNoTensor),
                     "weights come with their gradient");
@@ -137,18 +146,22 @@ constinit const Definition<pb::ActivationBackward> kActivationBackwardOp = {
     .routed =
         [](const pb::ActivationBackward& op) {
           if (op.used_rows() == kNoTensor) return Routed();
-          return Routed{{op.x(), Rows::kExpert}, {op.d_out(), Rows::kExpert}, {op.d_x(), Rows::kExpert}};
+          return WithResults(
+              {{op.x(), Rows::kExpert}, {op.d_out(), Rows::kExpert}, {op.d_x(), Rows::kExpert}}, CastOf(op));
         },
-    .work = kMovesOperands,
+    .work = kActivationWork,
     .profile_name = "activation_backward",
     .sizes = kByFirstOperand,
     .flavour = [](const pb::ActivationBackward& op,
                   const Context&) { return ActivationFlavour(op, kNoTensor); },
     .support = {[](const pb::ActivationBackward& op, const Context& c) {
-                  if (op.scale() == kNoTensor) return std::string();
-                  return FirstReason({CastReason(c, {op.x(), op.d_out(), op.d_x(), op.transposed()}),
-                                      Unless(c[op.d_x()].dtype == pb::E5M2,
-                                             "a fused activation's gradient is written only in E5M2")});
+                  if (!CastOf(op)) return std::string();
+                  const bool fits = CastOf(op).IsBlockwise() ? Divides(kFp8Block, c[op.d_out()].cols)
+                                                             : c[op.d_x()].dtype == pb::E5M2;
+                  return FirstReason(
+                      {CastReason(c, {op.x(), op.d_out(), op.d_x(), op.transposed()}),
+                       Unless(fits,
+                              "a fused activation's gradient is written only in E5M2, or in whole blocks")});
                 },
                 kWorksInFp32},
 };

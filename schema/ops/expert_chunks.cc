@@ -4,6 +4,7 @@
 
 #include "schema/kernel_limits.h"
 #include "schema/operands.h"
+#include "schema/ops/casts.h"
 #include "schema/ops/definition.h"
 
 namespace mplan::definitions {
@@ -11,8 +12,21 @@ namespace {
 
 double Groups(const auto& op, const Context& c) { return c[op.offsets()].cols - 1; }
 
+// What the tokens are once they have been widened.
+Dims TokensOf(const auto& op, const Context& c) {
+  return {c[op.in_matrices()].dtype, c[op.x()].rows, c[op.x()].cols};
+}
+
+void CheckTokens(const Checker& c, TensorId id, TensorId scale, const Dims& wide) {
+  CheckTokenScale(c, id, scale);
+  c.Require(scale == kNoTensor || wide.dtype == pb::BF16, "FP8 tokens meet weights of bf16");
+  c.Is(id, {scale != kNoTensor ? c[id].dtype : wide.dtype, wide.rows, wide.cols});
+}
+
 void CheckInputs(const auto& op, const Checker& c) {
-  const Dims x = c.Float(op.x());
+  c.Float(op.in_matrices());
+  const Dims x = TokensOf(op, c);
+  CheckTokens(c, op.x(), op.x_scale(), x);
   const double groups = Groups(op, c);
   const double width = c[op.out_matrices()].cols;
   const double wide = (IsGated(op.function()) ? 2 : 1) * width;
@@ -30,7 +44,8 @@ void CheckInputs(const auto& op, const Checker& c) {
 
 void CheckBackward(const pb::ExpertsBackward& op, const Checker& c) {
   CheckInputs(op, c);
-  for (const TensorId id : {op.d_out(), op.d_x()}) c.Is(id, c[op.x()]);
+  CheckTokens(c, op.d_out(), op.d_out_scale(), TokensOf(op, c));
+  c.Is(op.d_x(), TokensOf(op, c));
   c.Is(op.d_weights(), c[op.weights()]);
   for (const auto& [weight, gradient] :
        {std::pair(op.in_matrices(), op.d_in_matrices()), std::pair(op.in_bias(), op.d_in_bias()),
@@ -53,7 +68,7 @@ double Parameters(const auto& op, const Context& c) {
 // Of so many passes through both GEMMs, with what is written and read around each.
 OpWork WorkOfPasses(const auto& op, const Context& c, double passes) {
   const double rows = ExpectedRows(op, c);
-  const Dims x = c[op.x()];
+  const Dims x = TokensOf(op, c);
   const double each_row = 8 * x.cols + 6 * c[op.out_matrices()].cols;
   return {.flops = passes * 2 * rows * Parameters(op, c) / Groups(op, c),
           .bytes = c.Bytes(op.offsets()) + passes * static_cast<double>(ElementBytes(x.dtype)) *
@@ -80,9 +95,9 @@ constexpr auto kReason = [](const auto& op, const Context& c) {
       {Unless(x.dtype != pb::F32, "grouped GEMMs take bf16 or fp16, not fp32"),
        Unless(Divides(8, width) && Divides(8, x.cols),
               "grouped GEMMs take widths that are multiples of 8, not {} and {}", width, x.cols),
-       Unless(
-           c.AreAligned({op.in_matrices(), op.in_bias(), op.out_matrices(), op.out_bias(), op.workspace()}),
-           "grouped GEMMs take tensors that start at a multiple of {} bytes", gpu::kOperandAlignment)});
+       Unless(c.AreAligned(
+                  {op.x(), op.in_matrices(), op.in_bias(), op.out_matrices(), op.out_bias(), op.workspace()}),
+              "grouped GEMMs take tensors that start at a multiple of {} bytes", gpu::kOperandAlignment)});
 };
 
 // fp32 values of one expert, which every token may choose, and as much slack.
@@ -101,7 +116,7 @@ constinit const Definition<pb::Experts> kExpertsOp = {
     .check =
         [](const pb::Experts& op, const Checker& c) {
           CheckInputs(op, c);
-          for (const TensorId id : {op.addend(), op.out()}) c.Is(id, c[op.x()]);
+          for (const TensorId id : {op.addend(), op.out()}) c.Is(id, TokensOf(op, c));
         },
     .routed = kNotRouted,
     .work = [](const pb::Experts& op, const Context& c) { return WorkOfPasses(op, c, 1); },

@@ -1,8 +1,7 @@
-// The dispatch of rows to their experts, the experts' GEMMs, and the combine.
+// The dispatch of rows to their experts, and the combine.
 
 #include <algorithm>
 
-#include "schema/kernel_limits.h"
 #include "schema/ops/definition.h"
 
 namespace mplan::definitions {
@@ -17,11 +16,6 @@ void CheckExpertOutputs(const auto& op, const Checker& c, TensorId tokens, bool 
   c.Is(op.weights(), {pb::F32, pairs.rows, pairs.cols});
   c.Require(!of_pairs || (y.cols == 1 && op.weights() == kNoTensor), "a pair has one value, and no weight");
   c.Is(tokens, {y.dtype, pairs.rows, of_pairs ? pairs.cols : y.cols});
-}
-
-// Of a value with a row for each token, those that `sorted` has no row for are left alone.
-double BytesOfIdleTokens(const Context& c, TensorId tokens, TensorId sorted) {
-  return c.Bytes(tokens) * std::max(0.0, 1 - c.UsedRows(sorted) / c[tokens].rows);
 }
 
 // Checks the offsets of all members, and returns how many experts the rank holds.
@@ -48,70 +42,6 @@ Sizes AllToAllSizes(const pb::ExpertAllToAll& op, const Context& c, const OpWork
           .bytes = 2 * rows * x.cols * static_cast<double>(ElementBytes(x.dtype))};
 }
 
-double Groups(const auto& op, const Context& c) { return c[op.offsets()].cols - 1; }
-
-// The operands of the experts' linear layer, in any direction. Some may be gradients.
-struct GroupedLayer {
-  TensorId inputs = kNoTensor;
-  TensorId outputs = kNoTensor;
-  TensorId matrices = kNoTensor;
-  TensorId bias = kNoTensor;
-};
-
-GroupedLayer LayerOf(const pb::GroupedGemm& op) {
-  if (op.backward()) return {op.out(), op.x(), op.matrices(), op.bias()};
-  return {op.x(), op.out(), op.matrices(), op.bias()};
-}
-
-GroupedLayer LayerOf(const pb::GroupedWeightGradient& op) {
-  return {op.x(), op.d_out(), op.d_matrices(), op.d_bias()};
-}
-
-void CheckLayer(const auto& op, const Checker& c, pb::DType of_weights) {
-  const GroupedLayer layer = LayerOf(op);
-  const Dims inputs = c.Float(layer.inputs);
-  const double outputs = c[layer.outputs].cols;
-  const double groups = Groups(op, c);
-  c.Is(op.offsets(), {pb::I32, 1, groups + 1});
-  c.Is(layer.outputs, {inputs.dtype, inputs.rows, outputs});
-  c.Is(layer.matrices, {of_weights, groups * outputs, inputs.cols});
-  c.Is(layer.bias, {of_weights, 1, groups * outputs});
-}
-
-constexpr auto kLayerRows = [](const auto& op) {
-  const GroupedLayer layer = LayerOf(op);
-  return Routed{{layer.inputs, Rows::kExpert}, {layer.outputs, Rows::kExpert}};
-};
-
-constexpr auto kLayerWork = [](const auto& op, const Context& c) {
-  const GroupedLayer layer = LayerOf(op);
-  return OpWork{.flops = 2 * c.UsedRows(op.x()) * c[layer.inputs].cols * c[layer.outputs].cols,
-                .bytes = c.OperandBytes()};
-};
-
-std::string LayerReason(const GroupedLayer& layer, const Context& c) {
-  const Dims inputs = c[layer.inputs];
-  const Dims outputs = c[layer.outputs];
-  return FirstReason(
-      {Unless(inputs.dtype != pb::F32, "grouped GEMMs take bf16 or fp16, not fp32"),
-       Unless(Divides(8, inputs.cols) && Divides(8, outputs.cols),
-              "grouped GEMMs take widths that are multiples of 8, not {} and {}", inputs.cols, outputs.cols),
-       Unless(c.AreAligned({layer.inputs, layer.outputs, layer.matrices, layer.bias}),
-              "grouped GEMMs take tensors that start at a multiple of {} bytes", gpu::kOperandAlignment)});
-}
-
-// The bias's gradient is summed by a kernel of its own, which takes any address.
-std::string WeightGradientReason(const pb::GroupedWeightGradient& op, const Context& c) {
-  return LayerReason({op.x(), op.d_out(), op.d_matrices(), kNoTensor}, c);
-}
-
-// fp32 copies of one expert's operands, which may have all the rows, and as much slack.
-constexpr auto kCopiesOneExpert = [](const auto& op, const Context& c) {
-  const Dims inputs = c[LayerOf(op).inputs];
-  const Dims outputs = c[LayerOf(op).outputs];
-  return 2 * (inputs.elements() + outputs.elements() + inputs.cols * outputs.cols) * sizeof(float);
-};
-
 }  // namespace
 
 constinit const Definition<pb::Permute> kPermuteOp = {
@@ -127,7 +57,7 @@ constinit const Definition<pb::Permute> kPermuteOp = {
     .routed = [](const pb::Permute& op) { return Routed{{op.out(), Rows::kSorted}}; },
     .work =
         [](const pb::Permute& op, const Context& c) {
-          return OpWork{.bytes = c.OperandBytes() - BytesOfIdleTokens(c, op.x(), op.out())};
+          return OpWork{.bytes = c.OperandBytes() - c.BytesOfIdleTokens(op.x(), op.out())};
         },
     .profile_name = "permute",
     .sizes = kByFirstOperand,
@@ -136,6 +66,20 @@ constinit const Definition<pb::Permute> kPermuteOp = {
           return Flavour(
               {{op.of_pairs(), "of_pairs"}, {c[op.out()].rows < c[op.rows()].elements(), "sparse"}});
         },
+    .support = NoFallback(),
+};
+
+constinit const Definition<pb::ListTokens> kListTokensOp = {
+    .traits = kMemoryBoundKernel,
+    .check =
+        [](const pb::ListTokens& op, const Checker& c) {
+          c.Is(op.out(), {pb::I32, std::min(c.Typed(op.rows(), pb::I32).elements(), c[op.out()].rows), 1});
+        },
+    .routed = [](const pb::ListTokens& op) { return Routed{{op.out(), Rows::kSorted}}; },
+    .work = kMovesOperands,
+    .profile_name = "list_tokens",
+    .sizes = kByFirstOperand,
+    .flavour = kPlain,
     .support = NoFallback(),
 };
 
@@ -149,7 +93,7 @@ constinit const Definition<pb::Unpermute> kUnpermuteOp = {
     .routed = [](const pb::Unpermute& op) { return Routed{{op.y(), Rows::kSorted}}; },
     .work =
         [](const pb::Unpermute& op, const Context& c) {
-          const double idle = op.addend() != kNoTensor ? BytesOfIdleTokens(c, op.out(), op.y()) : 0;
+          const double idle = op.addend() != kNoTensor ? c.BytesOfIdleTokens(op.out(), op.y()) : 0;
           return OpWork{.bytes = c.OperandBytes() - 2 * idle};
         },
     .profile_name = "combine",
@@ -247,52 +191,6 @@ constinit const Definition<pb::PlaceArrivals> kPlaceArrivalsOp = {
     .sizes = kByFirstOperand,
     .flavour = kPlain,
     .support = NoFallback(),
-};
-
-// Its bias costs nothing, and so is no part of its flavour.
-constinit const Definition<pb::GroupedGemm> kGroupedGemmOp = {
-    .traits = {kKernel, CostClass::kGroupedGemm, kNoWeightRole, kNeverTap},
-    .check =
-        [](const pb::GroupedGemm& op, const Checker& c) {
-          c.Require(!op.backward() || op.bias() == kNoTensor, "the inputs' gradient takes no bias");
-          CheckLayer(op, c, c[op.x()].dtype);
-        },
-    .routed = kLayerRows,
-    .work = kLayerWork,
-    .profile_name = "grouped_gemm",
-    .sizes =
-        [](const pb::GroupedGemm& op, const Context& c, const OpWork& work) {
-          const double groups = Groups(op, c);
-          return Sizes{.groups = groups,
-                       .rows = c.UsedRows(op.x()) / groups,
-                       .cols = c[op.out()].cols,
-                       .depth = c[op.x()].cols,
-                       .bytes = work.bytes};
-        },
-    .flavour = [](const pb::GroupedGemm& op,
-                  const Context&) { return Flavour({{op.backward(), "backward"}}); },
-    .support = {[](const pb::GroupedGemm& op, const Context& c) { return LayerReason(LayerOf(op), c); },
-                kCopiesOneExpert},
-};
-
-constinit const Definition<pb::GroupedWeightGradient> kGroupedWeightGradientOp = {
-    .traits = {kKernel, CostClass::kGroupedWeightGradient, kSumsGradient, kNeverTap},
-    .check = [](const pb::GroupedWeightGradient& op, const Checker& c) { CheckLayer(op, c, pb::F32); },
-    .routed = kLayerRows,
-    .work = kLayerWork,
-    .profile_name = "grouped_weight_gradient",
-    .sizes =
-        [](const pb::GroupedWeightGradient& op, const Context& c, const OpWork& work) {
-          const double groups = Groups(op, c);
-          return Sizes{.groups = groups,
-                       .rows = c[op.d_out()].cols,
-                       .cols = c[op.x()].cols,
-                       .depth = c.UsedRows(op.x()) / groups,
-                       .bytes = work.bytes};
-        },
-    .flavour = [](const pb::GroupedWeightGradient& op,
-                  const Context& c) { return Flavour({{op.d_bias(), "d_bias"}, {c.accumulates(), "add"}}); },
-    .support = {WeightGradientReason, kCopiesOneExpert},
 };
 
 }  // namespace mplan::definitions

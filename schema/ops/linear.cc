@@ -2,6 +2,7 @@
 
 #include "schema/fused_gemm.h"
 #include "schema/kernel_limits.h"
+#include "schema/ops/casts.h"
 #include "schema/ops/definition.h"
 
 namespace mplan::definitions {
@@ -16,15 +17,12 @@ void CheckGemm(const pb::Gemm& op, const Checker& c) {
   const Dims b = Oriented(c[op.b()], op.transpose_b());
   const bool in_fp8 = IsFp8(a.dtype);
   if (in_fp8) {
-    if (!IsFp8(b.dtype)) c.RefuseOperand(op.b(), "FP8");
     c.Require(op.transpose_b() && !op.transpose_a(), "an FP8 GEMM must transpose `b` alone");
-    c.IsFp8Scale(op.a_scale());
-    c.IsFp8Scale(op.b_scale());
   } else {
     c.Typed(op.b(), c.Float(op.a()).dtype);
-    c.Require(op.a_scale() == kNoTensor && op.b_scale() == kNoTensor && !op.fast_accumulation(),
-              "only an FP8 GEMM has scales or fast accumulation");
+    c.Require(!op.fast_accumulation(), "only an FP8 GEMM has fast accumulation");
   }
+  CheckFp8Operands(c, {op.a(), op.b(), op.a_scale(), op.b_scale(), op.scaling()});
   c.Require(a.cols == b.rows, "`a` and `b` must have the same depth");
   const pb::DType narrow = in_fp8 ? pb::BF16 : a.dtype;
   const Dims out = {c[op.out()].dtype == pb::F32 ? pb::F32 : narrow, a.rows, b.cols};
@@ -33,6 +31,9 @@ void CheckGemm(const pb::Gemm& op, const Checker& c) {
   c.Is(op.bias(), {narrow, 1, out.cols});
   c.Require(op.addend() == kNoTensor || c.op().accumulation() == pb::Op::OVERWRITE,
             "a GEMM that accumulates has no addend");
+  c.Require(op.scaling() != pb::ROW_BLOCKS || out.dtype == pb::BF16, "blocks of rows give bf16");
+  c.Require(op.scaling() != pb::COLUMN_BLOCKS || (op.bias() == kNoTensor && op.addend() == kNoTensor),
+            "blocks of columns take no bias and no addend");
 }
 
 // The bytes are those of the whole op, of which the GEMM may be a part.
@@ -57,7 +58,7 @@ std::string GemmReason(const pb::Gemm& op, const Context& c) {
   const double out_bytes = out.cols * static_cast<double>(ElementBytes(out.dtype));
   return Unless(Divides(gpu::kOperandAlignment, c[op.a()].cols) &&
                     Divides(gpu::kOperandAlignment, out_bytes) &&
-                    c.AreAligned({op.a(), op.b(), op.bias(), op.addend(), op.out()}),
+                    c.AreAligned({op.a(), op.b(), op.bias(), op.addend(), op.out(), op.b_scale()}),
                 "FP8 GEMMs take only rows that start at multiples of {} bytes", gpu::kOperandAlignment);
 }
 
@@ -83,6 +84,7 @@ constinit const Definition<pb::Gemm> kGemmOp = {
           return Flavour({{op.transpose_a(), "transpose_a"},
                           {op.transpose_b(), "transpose_b"},
                           {op.fast_accumulation(), "fast_sums"},
+                          {op.scaling() != pb::PER_TENSOR, "blockwise"},
                           {c[op.out()].dtype == pb::F32, "to_fp32"},
                           {op.addend(), "addend"},
                           {c.accumulates(), "add"}});

@@ -21,7 +21,7 @@ void CheckNorm(const pb::Norm& op, const Checker& c) {
   c.Require(!adds || op.sum() != kNoTensor, "a norm that adds must store its `sum`");
   c.Is(op.stats(), {pb::F32, x.rows, 2});
   CheckRowMeans(op, c, op.mean_squares());
-  CheckResult(c, {.out = op.out(), .scale = op.scale(), .amax = op.amax()}, x);
+  CheckResult(c, CastOf(op), x);
 }
 
 constexpr auto kRowsReason = [](const auto& op, const Context& c) {
@@ -56,6 +56,15 @@ Dims CheckHeads(const auto& op, const Checker& c) {
   const double size = op.shape().head_size();
   const double normed = NormedHeads(op.shape()) * size;
   c.Require(normed > 0 && normed <= x.cols, "the heads must lie in `x`");
+  c.Require((op.table() == kNoTensor) == (op.positions() == kNoTensor), "RoPE's table comes with positions");
+  if (op.table() != kNoTensor) {
+    const Dims table = c.Typed(op.table(), pb::F32);
+    c.Is(op.positions(), {pb::I32, x.rows, 1});
+    c.Require(table.rows >= c.plan().training().seq_length() &&
+                  Divides(gpu::kFusedRopeMultiple, table.cols) && table.cols <= size &&
+                  c.AreAligned({op.table()}),
+              "the table must be aligned, have a row for each position, and turn whole chunks within a head");
+  }
   return {x.dtype, 1, size};
 }
 
@@ -145,7 +154,8 @@ constinit const Definition<pb::HeadNorm> kHeadNormOp = {
           c.Is(op.out(), c[op.x()]);
         },
     .routed = kNotRouted,
-    .work = kMovesOperands,
+    .work = [](const pb::HeadNorm& op,
+               const Context& c) { return OpWork{.bytes = c.OperandBytes(op.table())}; },
     .profile_name = "head_norm",
     .sizes = kByFirstOperand,
     .flavour =
@@ -153,7 +163,8 @@ constinit const Definition<pb::HeadNorm> kHeadNormOp = {
           return Flavour({{op.query_weight(), "query_gain"},
                           {op.query_bias(), "query_shift"},
                           {op.key_weight(), "key_gain"},
-                          {op.key_bias(), "key_shift"}});
+                          {op.key_bias(), "key_shift"},
+                          {op.table(), "rope"}});
         },
     .support = {[](const pb::HeadNorm& op, const Context&) { return HeadsReason(op.shape()); }, kWorksInFp32},
 };
@@ -166,7 +177,7 @@ constinit const Definition<pb::HeadNormBackward> kHeadNormBackwardOp = {
         [](const pb::HeadNormBackward& op, const Context& c) {
           // In place, the columns that only pass through are not touched.
           const double share = NormedHeads(op.shape()) * op.shape().head_size() / c[op.x()].cols;
-          return OpWork{.bytes = c.OperandBytes() * share};
+          return OpWork{.bytes = c.OperandBytes(op.table()) * share};
         },
     .profile_name = "head_norm_backward",
     .sizes = kByFirstOperand,
@@ -177,7 +188,8 @@ constinit const Definition<pb::HeadNormBackward> kHeadNormBackwardOp = {
                           {op.d_query_weight(), "d_query_gain"},
                           {op.d_query_bias(), "d_query_shift"},
                           {op.d_key_weight(), "d_key_gain"},
-                          {op.d_key_bias(), "d_key_shift"}});
+                          {op.d_key_bias(), "d_key_shift"},
+                          {op.table(), "rope"}});
         },
     .support = {[](const pb::HeadNormBackward& op, const Context&) { return HeadsReason(op.shape()); },
                 kWorksInFp32},

@@ -6,8 +6,6 @@
 namespace mplan::definitions {
 namespace {
 
-Result ResultOf(const pb::Rope& op) { return {op.out(), op.transposed(), op.scale(), op.amax()}; }
-
 void CheckRope(const pb::Rope& op, const Checker& c) {
   const Dims x = c.Float(op.x());
   const Dims table = c.Typed(op.table(), pb::F32);
@@ -16,7 +14,7 @@ void CheckRope(const pb::Rope& op, const Checker& c) {
   c.Require(Divides(2, table.cols) && table.cols <= op.head_size(),
             "the table must rotate pairs within a head");
   c.Require(static_cast<double>(op.heads()) * op.head_size() <= x.cols, "the heads must lie in `x`");
-  CheckResult(c, ResultOf(op), x);
+  CheckResult(c, CastOf(op), x);
 }
 
 // The table stays in the cache. In place, the columns that only pass through are not touched.
@@ -31,7 +29,7 @@ std::string RopeReason(const pb::Rope& op, const Context& c) {
   const bool whole_heads = op.head_size() == size && Divides(16, size) && Divides(size, c[op.x()].cols);
   return FirstReason(
       {CastReason(c, {op.x(), op.table(), op.out(), op.transposed()}),
-       Unless(whole_heads && ResultOf(op).dtype(c) == pb::E5M2,
+       Unless(whole_heads && FormatOf(CastOf(op), c) == pb::E5M2,
               "a fused RoPE writes only E5M2, and turns whole heads of a multiple of 16 columns")});
 }
 

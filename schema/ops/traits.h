@@ -85,6 +85,7 @@ struct RoutedOperand {
 
   TensorId tensor = kNoTensor;
   Rows rows = Rows::kSorted;
+  bool is_transposed = false;  // Its columns are those rows, with each group padded as fp8_blocks.h says.
 };
 
 // Those that are present.

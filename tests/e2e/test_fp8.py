@@ -1,4 +1,4 @@
-"""FP8 in every dense layout."""
+"""Both FP8 recipes, in every layout."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,16 @@ FP8 = TINY_LLAMA | {
 # A rounding is off by 2.7% in E4M3 and 5.3% in E5M2, as a root mean square, and a gradient has passed
 # through a dozen of each.
 NOISE = 0.2
+
+# Several blocks each way, the last of them ragged. Each token takes both experts, so no noise changes a choice.
+EXPERTS = {
+    "model.layers": 2,
+    "model.hidden": 144,
+    "model.head_size": 16,
+    "model.ffn_hidden": 256,
+    "model.seq_length": 80,
+    "model.moe.experts": 2,
+}
 
 # By name: the model's keys, the GPUs and the layout's keys.
 LAYOUTS = {
@@ -96,7 +106,26 @@ LAYOUTS = {
         {"parallel.tensor": 2, "train.recompute": "selective"},
     ),
     "norms-on-both-sides": ({"model.norm_placement": "both"}, 2, {"parallel.tensor": 2}),
+    "own-experts": (EXPERTS, 1, {}),
+    "woven-experts": (EXPERTS, 2, {"parallel.expert": 2, "parallel.expert_dispatch": "overlapped"}),
+    "biased-experts": (
+        EXPERTS | GPT2_BLOCK,
+        2,
+        {"parallel.expert": 2, "parallel.expert_dispatch": "all-to-all", "parallel.fsdp": True},
+    ),
 }
+CASES = [(case, "delayed") for case in LAYOUTS] + [
+    (case, "blockwise")
+    for case in (
+        "fsdp",
+        "tensor-overlap",
+        "zero-bubble",
+        "mla-prediction",
+        "own-experts",
+        "woven-experts",
+        "biased-experts",
+    )
+]
 
 
 def train_in(folder, settings, device):
@@ -112,9 +141,10 @@ def flat(tensors):
     return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
 
 
-@pytest.mark.parametrize("case", LAYOUTS)
-def test_gradients_are_those_of_bf16_with_unbiased_noise(tmp_path, device, case):
+@pytest.mark.parametrize(("case", "recipe"), CASES)
+def test_gradients_are_those_of_bf16_with_unbiased_noise(tmp_path, device, case, recipe):
     model, gpus, keys = LAYOUTS[case]
+    keys = keys | {"train.fp8_recipe": recipe}
     ours = train_in(tmp_path / "fp8", FP8 | model | keys | {"cluster.gpus_per_node": gpus}, device)
     exact = train_in(tmp_path / "bf16", FP8 | model | {"train.precision": "bf16"}, device)
     assert "in fp8" in ours.output
@@ -126,7 +156,54 @@ def test_gradients_are_those_of_bf16_with_unbiased_noise(tmp_path, device, case)
         assert_close(noisy, clean, NOISE)
         assert flat(noisy) @ flat(clean) / (flat(clean) @ flat(clean)) == pytest.approx(1, abs=0.02)
     # One rank saves the scales, so it must have learnt every stage's.
-    assert min(levels_of(ours)) > 0
+    assert recipe == "blockwise" or min(levels_of(ours)) > 0
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_tokens_travel_in_fp8_also_to_an_overloaded_rank(tmp_path, device, recipe):
+    """With one layer, the router sees the same on both sides. With three tokens, it cannot spread them."""
+    model = (
+        FP8
+        | EXPERTS
+        | {"model.layers": 1, "model.vocab": 3, "model.moe.experts": 8, "model.hidden_dropout": 0}
+    )
+    model |= {"train.steps": 1, "train.fp8_recipe": recipe}
+    spread = {"cluster.gpus_per_node": 4, "parallel.expert": 4, "parallel.expert_dispatch": "all-gather"}
+    ours, alone = train_in(tmp_path, model | spread, device), train_in(tmp_path / "alone", model, device)
+    gathers = [
+        line
+        for line in run("mplan", "dump", tmp_path / "plan.pb").stdout.splitlines()
+        if "ALL_GATHER axis: EXPERT_GROUP" in line
+    ]
+    assert any("e4m3" in line for line in gathers)
+    assert not any("bf16" in line for line in gathers)
+    assert ours.steps[0]["expert_rank_load_max"] > 1.25
+    assert_close(ours.tensors("gradients", 1), alone.tensors("gradients", 1), NOISE / 2)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+def test_memory_savings_change_no_bit_of_the_experts(tmp_path, recipe):
+    settings = FP8 | EXPERTS | {"model.moe.experts": 4, "model.qk_norm": True, "train.fp8_recipe": recipe}
+    changes = [
+        {},
+        {"train.recompute": "selective"},
+        {"train.recompute": "full", "train.keep_fp8_weights": False},
+    ]
+    kept, *others = (
+        train_in(tmp_path / str(index), settings | change, "cpu").tensors("weights", 2)
+        for index, change in enumerate(changes)
+    )
+    for weights in others:
+        np.testing.assert_equal(weights, kept)
+
+
+def test_the_dense_layers_keep_their_scales_when_experts_join_fp8(tmp_path):
+    settings = FP8 | EXPERTS
+    train(tmp_path, settings | {"cluster.gpu_arch": "ada"}, "--stop-after", 1, cwd=tmp_path)
+    first = manifest_of(path_of(tmp_path / "saves"))["position"]["fp8_levels"]
+    levels = levels_of(train_in(tmp_path, settings, "cpu"))
+    assert len(levels) == 2 * len(first)
+    assert np.isclose(levels[: len(first)], 0.9 * np.array(first), rtol=1e-6, atol=0).any()
 
 
 @pytest.fixture(scope="module")
@@ -148,8 +225,9 @@ def test_memory_savings_and_evaluations_change_no_bit(tmp_path, plain, change):
     assert levels_of(ours) == levels_of(plain)
 
 
-def test_one_cast_of_the_weights_is_kept_where_two_do_not_fit(tmp_path):
-    settings = FP8 | {"model.ffn_hidden": 1024, "model.seq_length": 16, "train.micro_batch": 1}
+@pytest.mark.parametrize("more", [{}, {"train.fp8_recipe": "blockwise", "model.moe.experts": 2}])
+def test_one_cast_of_the_weights_is_kept_where_two_do_not_fit(tmp_path, more):
+    settings = FP8 | {"model.ffn_hidden": 1024, "model.seq_length": 16, "train.micro_batch": 1} | more
     full = explain(write_config(tmp_path, settings | {"train.recompute": "full"}))["memory"]
     # With the spare GiB, it is a little too small even if every layer is recomputed.
     gib = (full["arena_bytes"] + full["reserve_bytes"] - 4096) / 2**30 + 1

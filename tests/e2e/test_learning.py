@@ -93,6 +93,49 @@ def test_deterministic_mode_repeats_bit_for_bit(tmp_path, english, model):
     assert first.column("grad_norm") == second.column("grad_norm")
 
 
+EXPERTS = {
+    "model.ffn_hidden": 512,
+    "model.moe.experts": 8,
+    "model.moe.balance_loss": 0.02,
+    "train.eval_steps": 0,
+}
+
+
+@pytest.mark.gpu
+def test_experts_in_either_fp8_recipe_end_within_a_percent_of_bf16(tmp_path, english):
+    settings = MODEL | EXPERTS | {"data.paths": [str(english)], "train.steps": 1000}
+    options = {"bf16": {}} | {
+        name: {"train.precision": "fp8", "train.fp8_recipe": name} for name in ("delayed", "blockwise")
+    }
+    final = {
+        name: statistics.mean(train(tmp_path / name, settings | option, device="cuda").column("loss")[-100:])
+        for name, option in options.items()
+    }
+    print("mean loss of the last 100 steps:", final)
+    assert final == pytest.approx(dict.fromkeys(final, final["bf16"]), rel=0.01)
+
+
+@pytest.mark.gpu
+def test_experts_across_ranks_repeat_bit_for_bit(tmp_path, english):
+    settings = (
+        MODEL | EXPERTS | {"data.paths": [str(english)], "model.layers": 2, "train.deterministic": True}
+    )
+    settings |= {
+        "train.steps": 5,
+        "train.micro_batch": 4,
+        "optimizer.warmup_steps": 0,
+        "cluster.gpus_per_node": 4,
+    }
+    settings |= {"parallel.expert": 4, "parallel.expert_dispatch": "overlapped"}
+    first, second = (
+        train(tmp_path / name, settings, "--local", "--share-gpu", device="cuda")
+        for name in ("first", "second")
+    )
+    assert max(first.column("expert_rank_load_max")) > 1.25
+    assert first.column("loss") == second.column("loss")
+    assert first.column("grad_norm") == second.column("grad_norm")
+
+
 def imbalance(ours):
     """The busiest expert's load over an even share, in the last steps."""
     return statistics.mean(ours.column("expert_load_max")[-20:])

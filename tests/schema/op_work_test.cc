@@ -47,14 +47,19 @@ TEST(StoredProfile, DescribesExperts) {
                              "gate_backward bf16 plain 1 64 4 0 3360 398.058",
                              "grouped_gemm bf16 plain 4 32 48 96 73748 1498.19",
                              "grouped_gemm bf16 backward 4 32 48 192 135188 1838.47",
-                             "grouped_weight_gradient bf16 plain 4 48 96 32 110612 120.609",
-                             "grouped_weight_gradient bf16 add 4 48 96 32 184340 913.147",
-                             "permute bf16 plain 1 64 48 0 18944 15.7715",
                              "attention bf16 plain 4 32 32 24 25088 162.515",
                              "attention_backward bf16 plain 4 32 32 24 49664 467.388",
                          });
+  // Only for an all-to-all are the rows sorted by a pass of their own.
+  ExpectLinesDescribeOps(
+      "model.moe.experts=8 cluster.gpus_per_node=2 parallel.expert=2 parallel.expert_dispatch=all-to-all",
+      {
+          "grouped_weight_gradient bf16 plain 4 48 96 32 110612 120.609",
+          "grouped_weight_gradient bf16 add 4 48 96 32 184340 913.147",
+          "permute bf16 plain 1 64 48 0 18944 15.7715",
+      });
   // Only with biases do the tokens' weights come last.
-  ExpectLinesDescribeOps("model.moe.experts=4 model.moe.top_k=2 model.bias=true",
+  ExpectLinesDescribeOps("model.moe.experts=4 model.moe.top_k=2 model.bias=true cluster.gpu_arch=ampere",
                          {
                              "activation bf16 out+used_rows 1 128 192 0 73732 14.1786",
                              "activation_backward bf16 used_rows 1 128 192 0 122884 26.0711",

@@ -1,9 +1,10 @@
-// An Add costs a pass over memory. In a GEMM's epilogue or a neighbouring kernel it is nearly free.
+// An Add or a RoPE costs a pass over memory. In a GEMM's epilogue or a neighbouring kernel it is nearly free.
 
 #include <concepts>
 
 #include "compiler/ir/uses.h"
 #include "compiler/passes/passes.h"
+#include "schema/kernel_limits.h"
 
 namespace mplan {
 namespace {
@@ -67,6 +68,36 @@ void PrependAdd(pb::Norm& norm, const pb::Add& add) {
   if (add.has_dropout()) *norm.mutable_dropout() = add.dropout();
 }
 
+// Makes the QK norm, or its gradient, do the work of the RoPE beside it, if it can.
+bool TakeOver(const Tensors& tensors, auto& norm, const pb::Rope& rope) {
+  const pb::HeadNormShape& shape = norm.shape();
+  if (rope.heads() != shape.query_heads() + shape.key_heads() || rope.head_size() != shape.head_size() ||
+      tensors.TypeOf(rope.table()).cols % gpu::kFusedRopeMultiple != 0)
+    return false;
+  norm.set_positions(rope.positions());
+  norm.set_table(rope.table());
+  return true;
+}
+
+// `second` follows `first`, and becomes both.
+bool FuseRope(const Tensors& tensors, Readers& readers, pb::Op& first, pb::Op& second) {
+  if (first.has_head_norm() && second.has_rope()) {
+    const pb::Rope& rope = second.rope();
+    if (rope.inverse() || rope.x() != first.head_norm().out() || readers[rope.x()] != 1 ||
+        !TakeOver(tensors, *first.mutable_head_norm(), rope))
+      return false;
+    first.mutable_head_norm()->set_out(rope.out());
+    second = first;
+    return true;
+  }
+  const pb::Rope& rope = first.rope();
+  if (!rope.inverse() || rope.out() != second.head_norm_backward().d_out() || readers[rope.out()] != 1 ||
+      !TakeOver(tensors, *second.mutable_head_norm_backward(), rope))
+    return false;
+  second.mutable_head_norm_backward()->set_d_out(rope.x());
+  return true;
+}
+
 void FuseGraph(const Tensors& tensors, Graph& graph) {
   Readers readers = CountReaders(tensors, graph);
   Code fused;
@@ -77,6 +108,8 @@ void FuseGraph(const Tensors& tensors, Graph& graph) {
         continue;
       if (next.op.has_norm() && previous.has_add() && previous.add().out() == next.op.norm().x()) {
         PrependAdd(*next.op.mutable_norm(), previous.add());
+        fused.pop_back();
+      } else if (FuseRope(tensors, readers, previous, next.op)) {
         fused.pop_back();
       }
     }

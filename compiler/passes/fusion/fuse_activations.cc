@@ -5,6 +5,7 @@
 
 #include "compiler/ir/uses.h"
 #include "compiler/passes/passes.h"
+#include "schema/casts.h"
 #include "schema/visit.h"
 
 namespace mplan {
@@ -14,9 +15,13 @@ bool IsPlain(const pb::Gemm& op) {
   return op.bias() == kNoTensor && op.addend() == kNoTensor && op.a_scale() == kNoTensor && !op.transpose_a();
 }
 
-bool IsPlainSwiglu(const auto& op) {
-  return op.function() == pb::SWIGLU && op.scale() == kNoTensor && op.used_rows() == kNoTensor;
+bool IsPlain(const pb::GroupedGemm& op) { return op.bias() == kNoTensor && op.x_scale() == kNoTensor; }
+
+bool IsForward(const pb::Op& op) {
+  return op.has_gemm() ? op.gemm().transpose_b() : !op.grouped_gemm().backward();
 }
+
+bool IsPlainSwiglu(const auto& op) { return op.function() == pb::SWIGLU && !CastOf(op); }
 
 pb::SwigluGemm Fused(const pb::Gemm& gemm, const pb::Activation& activation) {
   pb::SwigluGemm op;
@@ -37,6 +42,42 @@ pb::SwigluGemmBackward Fused(const pb::Gemm& gemm, const pb::ActivationBackward&
   op.set_d_projected(activation.d_x());
   op.set_workspace(gemm.workspace());
   return op;
+}
+
+template <typename Op>
+Op FusedGroups(const pb::GroupedGemm& gemm, const auto& activation) {
+  Op op;
+  op.set_tokens(gemm.tokens());
+  op.set_offsets(gemm.offsets());
+  op.set_matrices(gemm.matrices());
+  op.set_used_rows(activation.used_rows());
+  op.set_row_weights(activation.row_weights());
+  op.set_projected(activation.x());
+  return op;
+}
+
+void Absorb(pb::Op& gemm, const pb::Activation& activation) {
+  if (gemm.has_gemm()) {
+    *gemm.mutable_swiglu_gemm() = Fused(gemm.gemm(), activation);
+    return;
+  }
+  auto op = FusedGroups<pb::GroupedSwigluGemm>(gemm.grouped_gemm(), activation);
+  op.set_x(gemm.grouped_gemm().x());
+  op.set_out(activation.out());
+  *gemm.mutable_grouped_swiglu_gemm() = op;
+}
+
+void Absorb(pb::Op& gemm, const pb::ActivationBackward& activation) {
+  if (gemm.has_gemm()) {
+    *gemm.mutable_swiglu_gemm_backward() = Fused(gemm.gemm(), activation);
+    return;
+  }
+  auto op = FusedGroups<pb::GroupedSwigluGemmBackward>(gemm.grouped_gemm(), activation);
+  op.set_d_y(gemm.grouped_gemm().x());
+  op.set_d_out(activation.d_out());
+  op.set_d_projected(activation.d_x());
+  op.set_d_row_weights(activation.d_row_weights());
+  *gemm.mutable_grouped_swiglu_gemm_backward() = op;
 }
 
 // The gradient's GEMM moves down to the activation, which may only then overwrite its input: a
@@ -60,19 +101,21 @@ class ActivationFuser {
     if (IsPlain(op)) gemms_[op.out()] = current_;
   }
 
+  void Visit(const pb::GroupedGemm& op) {
+    if (IsPlain(op)) gemms_[op.out()] = current_;
+  }
+
   void Visit(const pb::Activation& op) {
     Instruction* gemm = GemmOf(op.x());
-    if (gemm == nullptr || gemm + 1 != current_ || !IsPlainSwiglu(op) || !gemm->op.gemm().transpose_b())
-      return;
-    *gemm->op.mutable_swiglu_gemm() = Fused(gemm->op.gemm(), op);
+    if (gemm == nullptr || gemm + 1 != current_ || !IsPlainSwiglu(op) || !IsForward(gemm->op)) return;
+    Absorb(gemm->op, op);
     current_->op.clear_kind();
   }
 
   void Visit(const pb::ActivationBackward& op) {
     Instruction* gemm = GemmOf(op.d_out());
-    if (gemm == nullptr || !IsPlainSwiglu(op) || gemm->op.gemm().transpose_b() || readers_[op.d_out()] != 1)
-      return;
-    *gemm->op.mutable_swiglu_gemm_backward() = Fused(gemm->op.gemm(), op);
+    if (gemm == nullptr || !IsPlainSwiglu(op) || IsForward(gemm->op) || readers_[op.d_out()] != 1) return;
+    Absorb(gemm->op, op);
     current_->op = std::exchange(gemm->op, {});
   }
 

@@ -91,6 +91,7 @@ class Overlapper {
     if (IsGemm(instruction)) {
       pb::Gemm& op = *instruction.op.mutable_gemm();
       op.set_a(part(op.a()));
+      if (op.scaling() == pb::ROW_BLOCKS) op.set_a_scale(part(op.a_scale()));
       op.set_addend(part(op.addend()));
       op.set_out(part(op.out()));
     } else {

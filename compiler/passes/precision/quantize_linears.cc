@@ -1,88 +1,66 @@
-// FP8 with delayed scaling. An FP8 GEMM sums along the rows of both operands. So the input's gradient needs
-// the weight transposed, and the weight's gradient needs the input and the output's gradient transposed.
+// An FP8 GEMM sums along the rows of both operands. So the input's gradient needs the weight transposed, and
+// the weight's gradient needs the input and the output's gradient transposed.
 
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <cstddef>
+#include <functional>
 #include <map>
 #include <unordered_map>
 #include <utility>
 
 #include "compiler/ir/uses.h"
-#include "compiler/ops/ops.h"
 #include "compiler/passes/passes.h"
-#include "schema/fp8_scale.h"
-#include "schema/state.h"
+#include "compiler/passes/precision/caster.h"
+#include "schema/visit.h"
 
 namespace mplan {
 namespace {
 
-// The rows of a layer in the table of scales.
-enum class Role : uint8_t { kInput, kWeight, kGradient };
-constexpr int64_t kRoles = 3;
-
-// E4M3 reaches 448. E5M2 reaches 57,344, and can afford the headroom that gradients' spikes need.
-constexpr float kForwardTarget = 448.0F / 2;
-constexpr float kGradientTarget = 57344.0F / 16;
-
-// Until a step has been measured: generous bounds, the gradient's for a loss that is not yet a mean.
-constexpr float kFirstInputAmax = 200;
-constexpr float kFirstWeightAmax = 10;
-constexpr float kFirstGradientAmax = 64;
-
-struct Layer {
-  int64_t index = 0;
-  TensorId weight = kNoTensor;
-  TensorId kept = kNoTensor;  // Casts of the weight that serve a whole step.
-  TensorId kept_transposed = kNoTensor;
-};
-
-// By the weight's value and by its gradient.
-using Layers = std::unordered_map<TensorId, Layer>;
-
-TensorId ScaleField(Module& module, const Layer& layer, Role role, size_t offset) {
-  const int64_t row = layer.index * kRoles + static_cast<int64_t>(role);
-  return module.tensors.Columns(module.tensors.Rows(module.State(kFp8Scales), row, 1),
-                                static_cast<int64_t>(offset / sizeof(float)), 1);
+// The weight, or its gradient, whose layer reads that operand of the op. Any other tensor will do for none.
+TensorId WeightFor(const google::protobuf::Message& /*op*/, TensorId /*operand*/) { return kNoTensor; }
+TensorId WeightFor(const pb::Gemm& op, TensorId /*operand*/) { return op.transpose_a() ? op.out() : op.b(); }
+TensorId WeightFor(const pb::GroupedGemm& op, TensorId /*operand*/) { return op.matrices(); }
+TensorId WeightFor(const pb::GroupedWeightGradient& op, TensorId /*operand*/) { return op.d_matrices(); }
+TensorId WeightFor(const pb::Experts& op, TensorId operand) {
+  return operand == op.x() ? op.in_matrices() : kNoTensor;
 }
-
-Type Narrowed(Module& module, TensorId x, const Layer& layer, Role role) {
-  Type type = module.tensors.TypeOf(x);
-  type.dtype = role == Role::kGradient ? pb::E5M2 : pb::E4M3;
-  type.scale = ScaleField(module, layer, role, offsetof(Fp8Scale, scale));
-  return type;
-}
-
-Type Transposed(const Type& type) {
-  return {.dtype = type.dtype, .rows = type.cols, .cols = type.rows, .scale = type.scale};
+TensorId WeightFor(const pb::ExpertsBackward& op, TensorId operand) {
+  if (operand == op.d_out()) return op.out_matrices();
+  return operand == op.x() ? op.in_matrices() : kNoTensor;
 }
 
 class Quantizer {
  public:
-  Quantizer(Module& module, const Layers& layers, bool training)
-      : b_(module, code_), layers_(layers), training_(training) {}
+  Quantizer(Module& module, const Fp8Layers& layers, bool training)
+      : b_(module, code_), caster_(b_, training), layers_(layers) {}
 
-  void Rewrite(Graph& graph) && {
+  void Run(Graph& graph) && {
     for (const Instruction& next : graph.code) NoteReads(next.op);
-    for (Instruction& next : graph.code) Rewrite(std::move(next));
+    for (Instruction& next : graph.code) {
+      if (GathersForOneLayer(next.op)) {
+        const TensorId gathered = next.op.collective().out();
+        gathers_.emplace(gathered, std::move(next));
+        continue;
+      }
+      caster_.For(next.op.name());
+      b_.Enter(next.layer, next.phase);
+      VisitMutableOp(next.op, [this](auto& op) { Rewrite(op); });
+      code_.push_back(std::move(next));
+    }
     graph.code = std::move(code_);
   }
 
  private:
-  // Null unless the op is a GEMM of an FP8 layer.
-  const Layer* LayerOf(const pb::Op& op) const {
-    if (!op.has_gemm()) return nullptr;
-    auto found = layers_.find(op.gemm().b());
-    if (found == layers_.end()) found = layers_.find(op.gemm().out());
+  // Null unless it is an FP8 layer.
+  const Fp8Layer* LayerOf(const auto& op, TensorId operand = kNoTensor) const {
+    const auto found = layers_.find(WeightFor(op, operand));
     return found != layers_.end() ? &found->second : nullptr;
   }
 
   void NoteReads(const pb::Op& op) {
-    const Layer* layer = LayerOf(op);
-    const TensorId reader = layer != nullptr ? layer->weight : kNoTensor;
     for (const Operand& operand : Operands(op)) {
       if (!operand.reads) continue;
+      const Fp8Layer* layer =
+          VisitOp(op, [&](const auto& details) { return LayerOf(details, operand.tensor); });
+      const TensorId reader = layer != nullptr ? layer->weight : kNoTensor;
       TensorId& only = only_readers_.try_emplace(operand.tensor, reader).first->second;
       if (only != reader) only = kNoTensor;
     }
@@ -94,177 +72,139 @@ class Quantizer {
            only_readers_[op.collective().out()] != kNoTensor;
   }
 
-  void Rewrite(Instruction next) {
-    if (GathersForOneLayer(next.op)) {
-      const TensorId gathered = next.op.collective().out();
-      gathers_.emplace(gathered, std::move(next));
-      return;
-    }
-    if (const Layer* layer = LayerOf(next.op)) {
-      name_ = next.op.name();
-      b_.Enter(next.layer, next.phase);
-      pb::Gemm& gemm = *next.op.mutable_gemm();
-      if (gemm.b() == layer->weight) {
-        ForEachToken(gemm, *layer);
-      } else {
-        gemm.set_a(Transpose(GradientCast(gemm.a(), *layer), ".gradient_t"));
-        gemm.set_b(Transpose(casts_.at({gemm.b(), layer->index}), ".input_t"));
-      }
-      gemm.set_a_scale(b_.TypeOf(gemm.a()).scale);
-      gemm.set_b_scale(b_.TypeOf(gemm.b()).scale);
-      gemm.set_transpose_a(false);
-      gemm.set_transpose_b(true);
-    }
-    code_.push_back(std::move(next));
+  TensorId ScaleOf(TensorId cast) const { return b_.TypeOf(cast).scale; }
+  pb::Scaling Scaling(pb::Scaling in_blocks) const {
+    return caster_.IsBlockwise() ? in_blocks : pb::PER_TENSOR;
   }
 
-  void ForEachToken(pb::Gemm& gemm, const Layer& layer) {
-    const bool forward = gemm.transpose_b();
-    auto gather = gathers_.extract(gemm.a());
-    const TensorId tokens = CastTokens(gather ? gather.mapped().op.collective().x() : gemm.a(), layer,
-                                       forward ? Role::kInput : Role::kGradient);
-    gemm.set_b(forward ? CastWeight(layer) : CastTransposedWeight(layer));
-    gemm.set_a(casts_[{gemm.a(), layer.index}] =
-                   gather ? Gather(std::move(gather.mapped()), tokens) : tokens);
-    // A gradient's terms differ too much in size for it.
-    gemm.set_fast_accumulation(forward);
+  struct Casts {
+    TensorId tokens = kNoTensor;
+    TensorId weight = kNoTensor;
+    bool fast_accumulation = false;
+  };
+
+  // For a GEMM that gives a row for each token. A gradient's terms differ too much in size for fast
+  // accumulation, and blocks are summed in fp32 anyway.
+  Casts CastsFor(TensorId x, const Fp8Layer& layer, bool forward) {
+    Casts casts = {.fast_accumulation = forward && !caster_.IsBlockwise()};
+    casts.tokens = CastOnce(x, layer, forward ? Fp8Role::kInput : Fp8Role::kGradient, [&] {
+      casts.weight = forward ? caster_.Weight(layer) : caster_.TransposedWeight(layer);
+    });
+    return casts;
   }
 
-  // The input's gradient has made it, unless all earlier weights are frozen.
-  TensorId GradientCast(TensorId gradient, const Layer& layer) {
-    if (const auto found = casts_.find({gradient, layer.index}); found != casts_.end()) return found->second;
-    auto gather = gathers_.extract(gradient);
-    const TensorId tokens =
-        CastTokens(gather ? gather.mapped().op.collective().x() : gradient, layer, Role::kGradient);
-    return gather ? Gather(std::move(gather.mapped()), tokens) : tokens;
+  void Rewrite(google::protobuf::Message& /*op*/) {}
+
+  void Rewrite(pb::Gemm& op) {
+    const Fp8Layer* layer = LayerOf(op);
+    if (layer == nullptr) return;
+    if (op.transpose_a()) {
+      op.set_a(caster_.Transpose(CastOnce(op.a(), *layer, Fp8Role::kGradient), ".gradient_t"));
+      op.set_b(caster_.Transpose(CastOnce(op.b(), *layer, Fp8Role::kInput), ".input_t"));
+    } else {
+      const Casts casts = CastsFor(op.a(), *layer, /*forward=*/op.transpose_b());
+      op.set_a(casts.tokens);
+      op.set_b(casts.weight);
+      op.set_fast_accumulation(casts.fast_accumulation);
+    }
+    op.set_scaling(Scaling(op.transpose_a() ? pb::COLUMN_BLOCKS : pb::ROW_BLOCKS));
+    if (caster_.IsBlockwise()) op.clear_workspace();
+    op.set_a_scale(ScaleOf(op.a()));
+    op.set_b_scale(ScaleOf(op.b()));
+    op.set_transpose_a(false);
+    op.set_transpose_b(true);
+  }
+
+  void Rewrite(pb::GroupedGemm& op) {
+    const Fp8Layer* layer = LayerOf(op);
+    if (layer == nullptr) return;
+    const Casts casts = CastsFor(op.x(), *layer, /*forward=*/!op.backward());
+    op.set_x(casts.tokens);
+    op.set_matrices(casts.weight);
+    op.set_fast_accumulation(casts.fast_accumulation);
+    op.set_scaling(Scaling(pb::ROW_BLOCKS));
+    op.set_x_scale(ScaleOf(op.x()));
+    op.set_matrices_scale(ScaleOf(op.matrices()));
+    op.set_backward(false);
+  }
+
+  void Rewrite(pb::GroupedWeightGradient& op) {
+    const Fp8Layer* layer = LayerOf(op);
+    if (layer == nullptr) return;
+    if (op.d_bias() != kNoTensor) op.set_uncast_d_out(op.d_out());
+    op.set_d_out(caster_.Transpose(CastOnce(op.d_out(), *layer, Fp8Role::kGradient), ".gradient_t",
+                                   op.d_out_tokens()));
+    op.set_x(caster_.Transpose(CastOnce(op.x(), *layer, Fp8Role::kInput), ".input_t", op.x_tokens()));
+    op.set_scaling(Scaling(pb::COLUMN_BLOCKS));
+    op.set_d_out_scale(ScaleOf(op.d_out()));
+    op.set_x_scale(ScaleOf(op.x()));
+    op.clear_d_out_tokens();
+    op.clear_x_tokens();
+  }
+
+  // The rows beyond the first chunk stay in bf16, but their tokens may have travelled in FP8.
+  TensorId ScaleIfGathered(const auto& op, TensorId x, Fp8Role role) {
+    if (gathers_.contains(x)) CastOnce(x, *LayerOf(op, x), role);
+    return ScaleOf(x);
+  }
+
+  void Rewrite(pb::Experts& op) { op.set_x_scale(ScaleIfGathered(op, op.x(), Fp8Role::kInput)); }
+
+  void Rewrite(pb::ExpertsBackward& op) {
+    op.set_x_scale(ScaleIfGathered(op, op.x(), Fp8Role::kInput));
+    op.set_d_out_scale(ScaleIfGathered(op, op.d_out(), Fp8Role::kGradient));
+  }
+
+  // A cast stays behind its input's maker, to be fused into that, and a gather before its GEMM, to be cut
+  // into chunks with that. Whatever else the GEMM needs comes `between` them.
+  TensorId CastOnce(
+      TensorId x, const Fp8Layer& layer, Fp8Role role, const std::function<void()>& between = [] {}) {
+    const auto [entry, is_new] = casts_.try_emplace({x, layer.index});
+    auto gather = gathers_.extract(x);
+    if (is_new) entry->second = caster_.Tokens(gather ? gather.mapped().op.collective().x() : x, layer, role);
+    between();
+    if (gather) entry->second = Gather(std::move(gather.mapped()), entry->second);
+    return entry->second;
   }
 
   TensorId Gather(Instruction gather, TensorId cast) {
-    pb::Collective& op = *gather.op.mutable_collective();
-    const TensorId out = op.out();
+    const TensorId out = gather.op.collective().out();
     Type gathered = b_.TypeOf(out);
     gathered.dtype = b_.TypeOf(cast).dtype;
-    gathered.scale = b_.TypeOf(cast).scale;
+    gathered.scale = ScaleOf(cast);
+    if (caster_.IsBlockwise()) {
+      pb::Op& op = code_.emplace_back(gather).op;
+      op.set_name(op.name() + ".scales");
+      op.mutable_collective()->set_x(gathered.scale);
+      gathered.scale =
+          b_.tensors().New(op.name(), gathered.PerToken(pb::F32, b_.TypeOf(gathered.scale).cols));
+      op.mutable_collective()->set_out(gathered.scale);
+    }
     b_.tensors().Retype(out, gathered);
-    op.set_x(cast);
+    gather.op.mutable_collective()->set_x(cast);
     code_.push_back(std::move(gather));
     return out;
   }
 
-  TensorId CastTokens(TensorId x, const Layer& layer, Role role) {
-    b_.Named(name_ + (role == Role::kInput ? ".input" : ".gradient"));
-    const TensorId out = b_.New(Narrowed(b_.module(), x, layer, role));
-    EmitCast(x, out, layer, role).set_out(out);
-    return out;
-  }
-
-  TensorId CastWeight(const Layer& layer) {
-    b_.Named(name_ + ".weight8");
-    const bool keeps = layer.kept != kNoTensor;
-    const TensorId out =
-        keeps ? layer.kept : b_.New(Narrowed(b_.module(), layer.weight, layer, Role::kWeight));
-    pb::Quantize& cast = EmitCast(layer.weight, out, layer, Role::kWeight);
-    cast.set_out(out);
-    if (keeps && training_) cast.set_transposed(layer.kept_transposed);
-    if (keeps) b_.Last().op.set_when(pb::Op::FIRST_MICRO_BATCH);
-    b_.Last().rematerialize = !keeps;
-    return out;
-  }
-
-  TensorId CastTransposedWeight(const Layer& layer) {
-    if (layer.kept_transposed != kNoTensor) return layer.kept_transposed;
-    if (layer.kept != kNoTensor) return Transpose(layer.kept, ".weight8_t");
-    b_.Named(name_ + ".weight8_t");
-    const TensorId transposed = b_.New(Transposed(Narrowed(b_.module(), layer.weight, layer, Role::kWeight)));
-    EmitCast(layer.weight, transposed, layer, Role::kWeight).set_transposed(transposed);
-    return transposed;
-  }
-
-  // An evaluation measures nothing, so that it cannot change the run.
-  pb::Quantize& EmitCast(TensorId x, TensorId result, const Layer& layer, Role role) {
-    pb::Quantize& cast = *b_.Emit().mutable_quantize();
-    cast.set_x(x);
-    cast.set_scale(b_.TypeOf(result).scale);
-    if (training_) cast.set_amax(ScaleField(b_.module(), layer, role, offsetof(Fp8Scale, amax)));
-    return cast;
-  }
-
-  TensorId Transpose(TensorId x, const std::string& suffix) {
-    pb::Transpose& op = *b_.Named(name_ + suffix).Emit().mutable_transpose();
-    op.set_x(x);
-    op.set_out(b_.New(Transposed(b_.TypeOf(x))));
-    return op.out();
-  }
-
   Code code_;
   Builder b_;
-  const Layers& layers_;
-  bool training_;
-  std::string name_;  // Of the GEMM at hand.
+  Caster caster_;
+  const Fp8Layers& layers_;
   // For a value that one FP8 layer alone reads, that layer's weight.
   std::unordered_map<TensorId, TensorId> only_readers_;
-  std::unordered_map<TensorId, Instruction> gathers_;  // By their results, until their GEMM comes.
+  std::unordered_map<TensorId, Instruction> gathers_;  // By their results, until their first reader comes.
   // By value and layer, since each layer has its own scales.
   std::map<std::pair<TensorId, int64_t>, TensorId> casts_;
 };
 
-// The embedding, the output head, routers and experts stay in bf16.
-bool IsInFp8(const Weight& weight) { return weight.role == Weight::Role::kLinear; }
-
-// They are numbered as the model declares them, which no layout changes.
-Layers FindLayers(Module& module) {
-  Tensors& tensors = module.tensors;
-  Layers layers;
-  for (const Weight& weight : module.weights) {
-    if (!IsInFp8(weight)) continue;
-    Layer layer{.index = std::ssize(layers) / 2, .weight = weight.value};
-    if (KeepsFp8Weights(module.spec)) {
-      const std::string name = tensors.buffer(weight.value).name();
-      const Type type = Narrowed(module, weight.value, layer, Role::kWeight);
-      layer.kept = tensors.New(name + "8", type, pb::Buffer::WEIGHT);
-      if (!module.recompute.fp8_transposes)
-        layer.kept_transposed = tensors.New(name + "8_t", Transposed(type), pb::Buffer::WEIGHT);
-    }
-    layers[weight.value] = layers[weight.gradient] = layer;
-  }
-  return layers;
-}
-
-void DeclareScales(Module& module) {
-  const Type type = {pb::F32, std::ranges::count_if(module.weights, IsInFp8) * kRoles, kFp8ScaleFloats};
-  const TensorId scales =
-      module.AddState(kFp8Scales, module.tensors.New("fp8_scales", type, pb::Buffer::STATE));
-  const pb::Training& training = module.plan.training();
-  const float tokens =
-      static_cast<float>(training.phases(0).samples()) * static_cast<float>(training.seq_length());
-  pb::Fill& fill = *Builder(module, module.setup).Named("fp8_scales").Emit().mutable_fill();
-  fill.set_out(scales);
-  for (const auto& [amax, target] :
-       {std::pair(kFirstInputAmax, kForwardTarget), std::pair(kFirstWeightAmax, kForwardTarget),
-        std::pair(kFirstGradientAmax / tokens, kGradientTarget)}) {
-    const Fp8Scale first{.scale = Fp8ScaleFor(amax, target), .target = target};
-    for (const float value : std::bit_cast<std::array<float, kFp8ScaleFloats>>(first)) fill.add_values(value);
-  }
-
-  // With the amax values of all ranks, no layout changes a scale, and any rank can save them all.
-  Builder b(module, module.end_of_step);
-  if (b.Members(pb::WORLD) > 1) {
-    CommunicateInto(b.Named("fp8 amax"), pb::Collective::ALL_REDUCE, pb::WORLD, scales, scales)
-        .mutable_collective()
-        ->set_takes_maximum(true);
-  }
-  b.Named("fp8 scales").Emit().mutable_update_scales()->set_scales(scales);
-}
-
 }  // namespace
 
 void QuantizeLinears(Module& module) {
-  if (module.spec.train.precision != Precision::kFp8) return;
-  DeclareScales(module);
-  const Layers layers = FindLayers(module);
+  if (!module.plan.training().fp8()) return;
+  const Fp8Layers layers = DeclareFp8Layers(module);
   for (Stage& stage : module.stages) {
-    Quantizer(module, layers, /*training=*/true).Rewrite(stage.training);
-    Quantizer(module, layers, /*training=*/false).Rewrite(stage.evaluation);
+    Quantizer(module, layers, /*training=*/true).Run(stage.training);
+    Quantizer(module, layers, /*training=*/false).Run(stage.evaluation);
   }
 }
 

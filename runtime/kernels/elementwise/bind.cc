@@ -1,6 +1,7 @@
 #include "runtime/kernels/elementwise/bind.h"
 
 #include "runtime/kernels/fp8/bind.h"
+#include "schema/fp8_blocks.h"
 
 namespace mplan::gpu {
 
@@ -25,11 +26,16 @@ Kernel Bind(const pb::MultiplyBackward& op, const BindContext& at) {
 }
 
 Kernel Bind(const pb::Activation& op, const BindContext& at) {
+  if (const Cast cast = CastOf(op); cast.NeedsSquares()) {
+    const Matrix x = CastInput(at, op.x());
+    return Launcher(SwigluBlockCastArgs{.x = x,
+                                        .row_weights = at.Floats(op.row_weights()),
+                                        .result = BlockOutputOf(at, cast, x.rows, x.cols / 2)});
+  }
   const auto function = static_cast<Nonlinearity>(op.function());
   if (op.scale() != kNoTensor) {
-    return Launcher(ActivationCastArgs{.x = CastInput(at, op.x()),
-                                       .function = function,
-                                       .result = CastOutput(at, op, op.out(), op.transposed())});
+    return Launcher(ActivationCastArgs{
+        .x = CastInput(at, op.x()), .function = function, .result = CastOutput(at, CastOf(op))});
   }
   return Launcher(ActivationArgs{.x = at.Rows(op.x()),
                                  .out = at.Like(op.x(), op.out()),
@@ -39,12 +45,22 @@ Kernel Bind(const pb::Activation& op, const BindContext& at) {
 }
 
 Kernel Bind(const pb::ActivationBackward& op, const BindContext& at) {
+  if (const Cast cast = CastOf(op); cast.NeedsSquares()) {
+    const Matrix x = CastInput(at, op.x());
+    const int64_t needed = op.row_weights() != kNoTensor ? WeightedCastWorkspaceBytes(x.rows, x.cols / 2) : 0;
+    return Launcher(SwigluBlockCastArgs{.x = x,
+                                        .d_out = CastInput(at, op.d_out()),
+                                        .row_weights = at.Floats(op.row_weights()),
+                                        .d_row_weights = at.Floats(op.d_row_weights()),
+                                        .workspace = at.Workspace<float>(op.workspace(), needed),
+                                        .result = BlockOutputOf(at, cast, x.rows, x.cols)});
+  }
   const auto function = static_cast<Nonlinearity>(op.function());
   if (op.scale() != kNoTensor) {
     return Launcher(ActivationCastArgs{.x = CastInput(at, op.x()),
                                        .d_out = CastInput(at, op.d_out()),
                                        .function = function,
-                                       .result = CastOutput(at, op, op.d_x(), op.transposed())});
+                                       .result = CastOutput(at, CastOf(op))});
   }
   return Launcher(ActivationBackwardArgs{.x = at.Rows(op.x()),
                                          .d_out = at.Like(op.x(), op.d_out()),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/cuda/ptx.cuh"
 #include "runtime/kernels/elementwise/kernels.h"
 
 namespace mplan::gpu {
@@ -12,11 +13,18 @@ struct Point {
   float slope;
 };
 
-__device__ inline float Sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+// In four instructions. CUDA's own fast functions take five more to care for subnormal numbers.
+__device__ inline float Sigmoid(float x) {
+  constexpr float kLog2E = 1.44269504F;
+  float sigmoid = 1 + ptx::Exp2(x * -kLog2E);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return sigmoid;
+}
 
 __device__ inline Point Silu(float x) {
   const float gate = Sigmoid(x);
-  return {x * gate, gate * (1 + x * (1 - gate))};
+  const float value = x * gate;
+  return {value, fmaf(value, 1 - gate, gate)};
 }
 
 __device__ inline Point Gelu(float x) {

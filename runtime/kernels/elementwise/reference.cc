@@ -21,8 +21,8 @@ at::Tensor UsedRows(const Op& op, const Arena& arena, TensorId id) {
 
 template <typename Op>
 void StoreActivation(const Op& op, const Arena& arena, TensorId out, const at::Tensor& value) {
-  if (op.scale() != kNoTensor) {
-    StoreCast({op.scale(), op.amax(), out, op.transposed()}, value, arena);
+  if (CastOf(op)) {
+    StoreCast(CastOf(op), value, arena);
   } else {
     UsedRows(op, arena, out).copy_(value);
   }

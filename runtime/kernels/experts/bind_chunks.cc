@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "runtime/kernels/elementwise/kernels.h"
-#include "runtime/kernels/experts/bind.h"
+#include "runtime/kernels/experts/bind_grouped.h"
 #include "runtime/kernels/experts/kernels.h"
+#include "runtime/kernels/fp8/bind.h"
 #include "runtime/kernels/movement/kernels.h"
 #include "schema/experts_workspace.h"
 
@@ -30,8 +31,7 @@ class Turn {
         projected_(Rows(layout_.projected, at[op.in_matrices()].rows / groups_)),
         active_(Rows(layout_.active, at[op.out_matrices()].cols)),
         outputs_(Rows(layout_.outputs, inputs_.cols)) {
-    Add(PermuteArgs{
-        .x = at.Rows(op.x()), .out = inputs_, .rows = chunk_.rows, .top_k = at.Columns(op.rows())});
+    AddSort(op.x(), op.x_scale(), inputs_);
     AddGemm(GroupedPass::kForward, inputs_, projected_, op.in_matrices(), op.in_bias());
     Add(ActivationArgs{
         .x = projected_, .out = active_, .function = function(), .used_rows = chunk_.offsets + groups_});
@@ -46,11 +46,14 @@ class Turn {
   void AddBackward() {
     const Matrix d_outputs = Rows(layout_.d_outputs, outputs_.cols);
     const Matrix d_active = Rows(layout_.d_active, active_.cols);
+    const bool is_narrow = op_.d_out_scale() != kNoTensor;
+    if (is_narrow) AddSort(op_.d_out(), op_.d_out_scale(), d_outputs);
     Add(UnpermuteBackwardArgs{.outputs = Outputs(at_.Floats(op_.weights())),
-                              .d_out = at_.Rows(op_.d_out()),
+                              .d_out = is_narrow ? d_outputs : at_.Rows(op_.d_out()),
                               .d_y = d_outputs,
                               .d_weights = at_.Floats(op_.d_weights()),
-                              .keeps_others = true});
+                              .keeps_others = true,
+                              .is_sorted = is_narrow});
     AddGemm(GroupedPass::kInputGradient, d_active, d_outputs, op_.out_matrices());
     AddGemm(GroupedPass::kWeightGradient, active_, d_outputs, op_.d_out_matrices(), op_.d_out_bias());
     Add(ActivationBackwardArgs{.x = projected_,
@@ -82,7 +85,7 @@ class Turn {
  private:
   Nonlinearity function() const { return static_cast<Nonlinearity>(op_.function()); }
   Matrix Rows(int64_t offset, int64_t cols) const {
-    return {memory_ + offset, at_.Rows(op_.x()).type, static_cast<int64_t>(op_.chunk_rows()), cols};
+    return {memory_ + offset, at_.Rows(op_.in_matrices()).type, static_cast<int64_t>(op_.chunk_rows()), cols};
   }
   ExpertOutputs Outputs(const float* weights) const {
     return {.y = outputs_,
@@ -93,21 +96,28 @@ class Turn {
   }
   void Add(const auto& args) { kernels_.push_back(Launcher(args)); }
 
+  void AddSort(TensorId tokens, TensorId scale, Matrix sorted) {
+    const int top_k = at_.Columns(op_.rows());
+    if (scale == kNoTensor) return Add(PermuteArgs{at_.Rows(tokens), sorted, chunk_.rows, top_k});
+    Add(WideningPermuteArgs{Fp8Input(at_, tokens, scale), at_[scale].elements() > 1, sorted, chunk_.rows,
+                            top_k});
+  }
+
   void AddGemm(GroupedPass pass, Matrix inputs, Matrix outputs, TensorId matrices,
                TensorId bias = kNoTensor) {
     const bool sums = pass == GroupedPass::kWeightGradient;
-    const View workspace = {
-        .data = memory_ + layout_.of_gemms, .rows = 1, .cols = layout_.bytes - layout_.of_gemms};
-    kernels_.push_back(GroupedKernel(at_,
-                                     {.pass = pass,
-                                      .inputs = inputs,
-                                      .outputs = outputs,
-                                      .matrices = at_.Rows(matrices),
-                                      .bias = sums ? Matrix{} : at_.Rows(bias),
-                                      .offsets = chunk_.offsets,
-                                      .groups = groups_,
-                                      .accumulate = sums},
-                                     workspace, sums ? at_.Floats(bias) : nullptr));
+    const RowGroups groups = {chunk_.offsets, groups_};
+    kernels_.push_back(GroupedKernel(at_, {.pass = pass,
+                                           .inputs = inputs,
+                                           .outputs = outputs,
+                                           .matrices = at_.Rows(matrices),
+                                           .bias = sums ? Matrix{} : at_.Rows(bias),
+                                           .groups = groups,
+                                           .accumulate = sums}));
+    if (!sums || bias == kNoTensor) return;
+    kernels_.push_back(BiasGradientKernel(outputs, groups, at_.Floats(bias),
+                                          reinterpret_cast<float*>(memory_ + layout_.of_biases),
+                                          /*accumulate=*/true));
   }
 
   const Op& op_;

@@ -1,10 +1,10 @@
 #include "runtime/kernels/experts/cases.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "runtime/selftest/kernels/table.h"
 #include "schema/experts_workspace.h"
+#include "schema/fp8_blocks.h"
 
 namespace mplan {
 namespace {
@@ -39,7 +39,35 @@ TensorId AllOffsets(Case& c, ArrivalsSize size) {
   return id;
 }
 
-int64_t UsedRows(const GroupedSize& size) { return std::reduce(size.groups.begin(), size.groups.end()); }
+TensorId Input(Case& c, const GroupedSize& size, int64_t cols) {
+  return size.tokens > 0 ? c.Normal({size.tokens, cols}) : GroupedRows(c, size, cols);
+}
+
+TensorId Matrices(Case& c, const GroupedSize& size, Shape each, int64_t depth) {
+  return c.Normal(c.dtype, {std::ssize(size.groups) * each.rows, each.cols}, 0,
+                  1 / std::sqrt(static_cast<float>(depth)));
+}
+
+pb::GroupedGemm& AddGroupedPass(Case& c, const GroupedSize& size, int64_t from, int64_t to) {
+  pb::GroupedGemm& op = *c.AddOp().mutable_grouped_gemm();
+  op.set_x(Input(c, size, from));
+  op.set_tokens(TokensOfRows(c, size));
+  op.set_offsets(Offsets(c, size));
+  op.set_matrices(Matrices(c, size, {size.outputs, size.inputs}, from));
+  op.set_out(c.Poisoned({size.AllRows(), to}));
+  c.AllowSpareRows();
+  return op;
+}
+
+void SetSwigluGroups(Case& c, auto& op, const GroupedSize& size) {
+  op.set_tokens(TokensOfRows(c, size));
+  op.set_offsets(Offsets(c, size));
+  op.set_used_rows(c.Columns(op.offsets(), std::ssize(size.groups), 1));
+  if (size.tokens > 0) op.set_row_weights(c.Normal(pb::F32, {size.AllRows(), 1}));
+  c.AllowSpareRows();
+}
+
+}  // namespace
 
 TensorId Offsets(Case& c, const GroupedSize& size) {
   const TensorId id = c.Poisoned(pb::I32, {1, std::ssize(size.groups) + 1});
@@ -50,25 +78,17 @@ TensorId Offsets(Case& c, const GroupedSize& size) {
 }
 
 TensorId GroupedRows(Case& c, const GroupedSize& size, int64_t cols) {
-  const TensorId id = c.Normal({UsedRows(size) + size.spare_rows, cols});
-  c.PoisonRows(id, UsedRows(size), size.spare_rows);
+  const TensorId id = c.Normal({size.AllRows(), cols});
+  c.PoisonRows(id, size.UsedRows(), size.spare_rows);
   return id;
 }
 
-pb::GroupedGemm& AddGroupedPass(Case& c, const GroupedSize& size, int64_t from, int64_t to) {
-  pb::GroupedGemm& op = *c.AddOp().mutable_grouped_gemm();
-  const int64_t groups = std::ssize(size.groups);
-  op.set_x(GroupedRows(c, size, from));
-  op.set_offsets(Offsets(c, size));
-  op.set_matrices(
-      c.Normal(c.dtype, {groups * size.outputs, size.inputs}, 0, 1 / std::sqrt(static_cast<float>(from))));
-  op.set_out(c.Poisoned({UsedRows(size) + size.spare_rows, to}));
-  op.set_workspace(c.Workspace(size.for_ampere ? 1 : GroupedGemmWorkspaceBytes(groups)));
-  c.AllowSpareRows();
-  return op;
+TensorId TokensOfRows(Case& c, const GroupedSize& size) {
+  if (size.tokens == 0) return kNoTensor;
+  const TensorId id = c.Ids(pb::I32, size.AllRows(), size.tokens);
+  for (int64_t row = size.UsedRows(); row < size.AllRows(); ++row) c.Set(id, row, 0, INT32_MAX);
+  return id;
 }
-
-}  // namespace
 
 pb::Permute& AddPermute(Case& c, PairsSize size) {
   pb::Permute& op = *c.AddOp().mutable_permute();
@@ -137,14 +157,36 @@ pb::GroupedGemm& AddGroupedGemmBackward(Case& c, const GroupedSize& size) {
 pb::GroupedWeightGradient& AddGroupedWeightGradient(Case& c, const GroupedSize& size, Options options) {
   pb::GroupedWeightGradient& op = *c.AddOp().mutable_grouped_weight_gradient();
   const int64_t groups = std::ssize(size.groups);
-  op.set_d_out(GroupedRows(c, size, size.outputs));
-  op.set_x(GroupedRows(c, size, size.inputs));
+  const bool gathers_x = size.inputs < size.outputs || options.bias;
+  op.set_d_out(gathers_x ? GroupedRows(c, size, size.outputs) : Input(c, size, size.outputs));
+  op.set_x(gathers_x ? Input(c, size, size.inputs) : GroupedRows(c, size, size.inputs));
+  gathers_x ? op.set_x_tokens(TokensOfRows(c, size)) : op.set_d_out_tokens(TokensOfRows(c, size));
   op.set_offsets(Offsets(c, size));
   op.set_d_matrices(c.Total(pb::F32, {groups * size.outputs, size.inputs}));
   if (options.bias) op.set_d_bias(c.Total(pb::F32, {1, groups * size.outputs}));
-  const int64_t for_bias = options.bias ? 4 * kMaxGroupPartialSums * groups * size.outputs : 1;
-  op.set_workspace(
-      c.Workspace(size.for_ampere ? for_bias : GroupedWeightGradientWorkspaceBytes(groups, size.outputs)));
+  if (options.bias) op.set_workspace(c.Workspace(GroupedBiasWorkspaceBytes(groups, size.outputs)));
+  return op;
+}
+
+pb::GroupedSwigluGemm& AddGroupedSwigluGemm(Case& c, const GroupedSize& size) {
+  pb::GroupedSwigluGemm& op = *c.AddOp().mutable_grouped_swiglu_gemm();
+  SetSwigluGroups(c, op, size);
+  op.set_x(Input(c, size, size.inputs));
+  op.set_matrices(Matrices(c, size, {2 * size.outputs, size.inputs}, size.inputs));
+  op.set_projected(c.Poisoned({size.AllRows(), 2 * size.outputs}));
+  op.set_out(c.Poisoned({size.AllRows(), size.outputs}));
+  return op;
+}
+
+pb::GroupedSwigluGemmBackward& AddGroupedSwigluGemmBackward(Case& c, const GroupedSize& size) {
+  pb::GroupedSwigluGemmBackward& op = *c.AddOp().mutable_grouped_swiglu_gemm_backward();
+  SetSwigluGroups(c, op, size);
+  op.set_d_y(Input(c, size, size.inputs));
+  op.set_matrices(Matrices(c, size, {size.inputs, size.outputs}, size.inputs));
+  op.set_projected(GroupedRows(c, size, 2 * size.outputs));
+  op.set_d_out(c.Poisoned({size.AllRows(), size.outputs}));
+  op.set_d_projected(op.projected());
+  if (size.tokens > 0) op.set_d_row_weights(c.Poisoned(pb::F32, {size.AllRows(), 1}));
   return op;
 }
 
@@ -179,6 +221,9 @@ void SparseRows(Case& c) {
     permute.set_rows(SortedRows(c, kPairs));
     permute.set_out(c.Poisoned(sorted));
     permute.set_of_pairs(of_pairs);
+    pb::ListTokens& list = *c.AddOp().mutable_list_tokens();
+    list.set_rows(permute.rows());
+    list.set_out(c.Poisoned(pb::I32, {used, 1}));
     for (const bool in_place : {false, true}) {
       pb::Unpermute& op = *c.AddOp().mutable_unpermute();
       op.set_y(c.Normal(sorted));
@@ -214,13 +259,13 @@ void PlacedArrivals(Case& c) {
 
 template <typename Op>
 void SetExperts(Case& c, Op& op, const GroupedSize& size, bool with_biases) {
-  constexpr Shape kTokens{150, 136};
+  constexpr Shape kTokens{150, 144};
   constexpr int64_t kTopK = 3;
   constexpr int64_t kWidth = 72;
   const int64_t groups = std::ssize(size.groups);
   const int64_t wide = with_biases ? kWidth : 2 * kWidth;
   op.set_x(c.Normal(kTokens));
-  op.set_rows(SortedRows(c, {kTokens, kTopK, kTokens.rows * kTopK - UsedRows(size)}));
+  op.set_rows(SortedRows(c, {kTokens, kTopK, kTokens.rows * kTopK - size.UsedRows()}));
   op.set_offsets(Offsets(c, size));
   op.set_weights(c.Normal(pb::F32, {kTokens.rows, kTopK}));
   op.set_in_matrices(c.Normal(c.dtype, {groups * wide, kTokens.cols}, 0, 0.1F));
@@ -239,7 +284,7 @@ void SetExperts(Case& c, Op& op, const GroupedSize& size, bool with_biases) {
 void ExpertsInTurns(Case& c) {
   for (const GroupedSize& size :
        {GroupedSize{{0, 0, 0}}, GroupedSize{{40, 0, 60}}, GroupedSize{{3, 0, 245, 64}}}) {
-    const bool with_biases = UsedRows(size) == 100;
+    const bool with_biases = size.UsedRows() == 100;
     pb::Experts& forward = *c.AddOp().mutable_experts();
     SetExperts(c, forward, size, with_biases);
     forward.set_addend(c.Normal(c.ShapeOf(forward.x())));
@@ -257,6 +302,39 @@ void ExpertsInTurns(Case& c) {
     op.set_d_in_bias(gradient(op.in_bias()));
     op.set_d_out_matrices(gradient(op.out_matrices()));
     op.set_d_out_bias(gradient(op.out_bias()));
+  }
+}
+
+// Replaces some tokens by FP8 ones, and returns their scales.
+TensorId Narrow(Case& c, TensorId& tokens, pb::DType format, bool blockwise) {
+  const Shape shape = c.ShapeOf(tokens);
+  tokens = c.Normal(format, shape);
+  const Shape blocks = blockwise ? Shape{shape.rows, Fp8Blocks(shape.cols)} : Shape{1, 1};
+  const TensorId scales = c.Poisoned(pb::F32, blocks);
+  for (int64_t i = 0; i < blocks.rows * blocks.cols; ++i)
+    c.Set(scales, i / blocks.cols, i % blocks.cols, std::ldexp(0.5, static_cast<int>(c.random()() % 3)));
+  return scales;
+}
+
+void Fp8TokensInTurns(Case& c) {
+  ExpertsInTurns(c);
+  for (int index = 0; index < c.ops().size(); ++index) {
+    pb::Op& op = *c.program().mutable_blocks(0)->mutable_ops(index);
+    const bool blockwise = index < 4;
+    const auto narrow_x = [&](auto& details) {
+      TensorId x = details.x();
+      details.set_x_scale(Narrow(c, x, pb::E4M3, blockwise));
+      details.set_x(x);
+    };
+    if (op.has_experts()) {
+      narrow_x(*op.mutable_experts());
+      continue;
+    }
+    pb::ExpertsBackward& backward = *op.mutable_experts_backward();
+    narrow_x(backward);
+    TensorId d_out = backward.d_out();
+    backward.set_d_out_scale(Narrow(c, d_out, blockwise ? pb::E4M3 : pb::E5M2, blockwise));
+    backward.set_d_out(d_out);
   }
 }
 
@@ -295,11 +373,32 @@ void WeightedActivations(Case& c) {
   }
 }
 
-void GroupedGemms(Case& c, bool for_ampere) {
-  AddGroupedLayer(c, {{0, 3, 145, 0, 64, 1, 301}, 136, 72, 70, for_ampere}, {.bias = true});
+void GroupedGemms(Case& c) {
+  GroupedSize size = {{0, 3, 145, 0, 64, 1, 301}, 136, 72, 70};
+  AddGroupedLayer(c, size, {.bias = true});
+  AddGroupedSwigluGemm(c, size);
+  AddGroupedSwigluGemmBackward(c, size);
+  size.tokens = 90;
+  AddGroupedLayer(c, size, {});
+  size.outputs = 328;
+  AddGroupedLayer(c, size, {});
+  AddGroupedSwigluGemm(c, size);
+  AddGroupedSwigluGemmBackward(c, size);
+}
+
+void AmpereGroupedGemms(Case& c) {
+  UseAmpereKernels(c);
+  GroupedGemms(c);
 }
 
 }  // namespace
+
+std::string GroupedFaults(Device& gpu, const Case& c) {
+  Expectation expected;
+  for (const pb::Op& op : c.ops())
+    expected.rounded_sums.push_back(op.grouped_swiglu_gemm_backward().d_row_weights());
+  return Faults(gpu, c, expected);
+}
 
 Checks ExpertsChecks() {
   return {
@@ -308,9 +407,9 @@ Checks ExpertsChecks() {
       {"placing gathered tokens", {pb::F32}, PlacedArrivals},
       {"weighted activations", kAllTypes, WeightedActivations},
       {"experts in turns", kHalves, ExpertsInTurns, TurnFaults},
-      {"Ampere's grouped GEMMs", kHalves, [](Case& c) { GroupedGemms(c, /*for_ampere=*/true); }},
-      {"Hopper's grouped GEMMs", kHalves, [](Case& c) { GroupedGemms(c, /*for_ampere=*/false); },
-       Expecting({}), KernelCheck::Needs::kHopper},
+      {"experts in turns, from FP8", {pb::BF16}, Fp8TokensInTurns, TurnFaults, KernelCheck::Needs::kFp8},
+      {"Ampere's grouped GEMMs", kHalves, AmpereGroupedGemms, GroupedFaults},
+      {"Hopper's grouped GEMMs", kHalves, GroupedGemms, GroupedFaults, KernelCheck::Needs::kHopper},
   };
 }
 

@@ -19,6 +19,9 @@ constexpr int kBand = 8;        // Rows of tiles that are worked on together, to
 constexpr int kSliceElements = kTile * (kDepth + kChunk);
 constexpr size_t kSharedBytes = kStages * 2 * kSliceElements * sizeof(uint16_t);
 
+// These kernels run one at a time, on the main stream.
+[[maybe_unused]] __device__ unsigned next_tile = 0;
+
 #if __CUDA_ARCH__ >= 800
 
 // One group's part of an operand, as it lies in memory: [m or n, k], or else transposed.
@@ -30,6 +33,12 @@ struct Operand {
   const uint16_t* data;
   int rows;
   int cols;
+  const int32_t* tokens;  // With it, row r is row tokens[r] of `data`.
+
+  __device__ static Operand Of(const Matrix& matrix, int first, int rows, const int32_t* tokens) {
+    return {matrix.At<uint16_t>(tokens != nullptr ? 0 : first, 0), rows, static_cast<int>(matrix.cols),
+            tokens != nullptr ? tokens + first : nullptr};
+  }
 
   // What lies beyond the part arrives as zeros.
   __device__ void Fetch(int corner, int depth, uint16_t* slice) const {
@@ -41,9 +50,10 @@ struct Operand {
       const int row = (kTransposed ? depth : corner) + slice_row;
       const int col = (kTransposed ? corner : depth) + slice_col;
       const bool inside = row < rows && col < cols;
+      const int64_t source = inside && tokens != nullptr ? tokens[row] : row;
       const uint32_t to = __cvta_generic_to_shared(slice + slice_row * kPitch + slice_col);
       asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(inside ? data + int64_t{row} * cols + col : data), "r"(inside ? 16 : 0)
+                   "l"(inside ? data + source * cols + col : data), "r"(inside ? 16 : 0)
                    : "memory");
     }
   }
@@ -130,22 +140,23 @@ template <typename T, GroupedPass kPass>
 class Group {
  public:
   __device__ Group(const GroupedGemmArgs& args, int group) : args_(args) {
-    const int first = args.offsets[group];
-    const int rows = args.offsets[group + 1] - first;
+    const int first = args.groups.offsets[group];
+    const int rows = args.groups.offsets[group + 1] - first;
+    const int32_t* const tokens = args.groups.tokens;
     const int inputs = args.inputs.cols;
     const int outputs = args.outputs.cols;
     first_output_ = int64_t{group} * outputs;
     if constexpr (kPass == GroupedPass::kWeightGradient) {
-      a_ = {args.outputs.At<uint16_t>(first, 0), rows, outputs};
-      b_ = {args.inputs.At<uint16_t>(first, 0), rows, inputs};
+      a_ = A::Of(args.outputs, first, rows, args.gathers_inputs ? nullptr : tokens);
+      b_ = B::Of(args.inputs, first, rows, args.gathers_inputs ? tokens : nullptr);
       out_ = args.matrices.At<Out>(first_output_, 0);
       m_ = rows == 0 && args.accumulate ? 0 : outputs, n_ = inputs, k_ = rows;
     } else {
       const Matrix& from = kPass == GroupedPass::kForward ? args.inputs : args.outputs;
       const Matrix& to = kPass == GroupedPass::kForward ? args.outputs : args.inputs;
       m_ = rows, n_ = to.cols, k_ = from.cols;
-      a_ = {from.At<uint16_t>(first, 0), rows, k_};
-      b_ = {args.matrices.At<uint16_t>(first_output_, 0), outputs, inputs};
+      a_ = A::Of(from, first, rows, tokens);
+      b_ = {args.matrices.At<uint16_t>(first_output_, 0), outputs, inputs, nullptr};
       out_ = to.At<Out>(first, 0);
     }
   }
@@ -235,28 +246,35 @@ class Group {
 
 #endif
 
-// The tiles of all groups are dealt out to the blocks in turn.
+// Blocks draw the tiles of all groups from a counter, so one that starts late leaves the work to the others.
 template <typename T, GroupedPass kPass>
 __global__ void __launch_bounds__(kThreads, kBlocksEach) GroupedGemmKernel(GroupedGemmArgs args) {
 #if __CUDA_ARCH__ >= 800
   extern __shared__ uint4 shared[];
+  __shared__ unsigned drawn;
+  const auto draw = [] {
+    __syncthreads();
+    if (threadIdx.x == 0) drawn = atomicAdd(&next_tile, 1);
+    __syncthreads();
+    return drawn;
+  };
   AwaitEarlierKernels();
-  int tile = blockIdx.x;
-  for (int index = 0; index < args.groups; ++index) {
+  unsigned tile = draw();
+  unsigned earlier = 0;
+  for (int index = 0; index < args.groups.count; ++index) {
     const Group<T, kPass> group(args, index);
-    for (; tile < group.Tiles(); tile += gridDim.x) group.Compute(tile, reinterpret_cast<uint16_t*>(shared));
-    tile -= group.Tiles();
+    for (; tile < earlier + group.Tiles(); tile = draw())
+      group.Compute(tile - earlier, reinterpret_cast<uint16_t*>(shared));
+    earlier += group.Tiles();
   }
+  // Each block draws once in vain, so this was the last draw.
+  if (threadIdx.x == 0 && tile == earlier + gridDim.x - 1) next_tile = 0;
 #endif
 }
 
 template <GroupedPass kPass>
 void LaunchPass(const GroupedGemmArgs& args, cudaStream_t stream) {
   const bool half = args.inputs.type == Type::kF16;
-  if constexpr (kBuiltForHopper) {
-    if (args.workspace != nullptr)
-      return (half ? LaunchOnHopper<kPass, Type::kF16> : LaunchOnHopper<kPass, Type::kBf16>)(args, stream);
-  }
   const dim3 blocks(kBlocksEach * GpuAttribute(cudaDevAttrMultiProcessorCount));
   Run(half ? GroupedGemmKernel<__half, kPass> : GroupedGemmKernel<__nv_bfloat16, kPass>,
       {blocks, dim3(kThreads), kSharedBytes}, stream, args);
@@ -265,6 +283,9 @@ void LaunchPass(const GroupedGemmArgs& args, cudaStream_t stream) {
 }  // namespace
 
 void Launch(const GroupedGemmArgs& args, cudaStream_t stream) {
+  if constexpr (kBuiltForHopper) {
+    if (args.on_hopper) return LaunchOnHopper(args, stream);
+  }
   switch (args.pass) {
     case GroupedPass::kForward: return LaunchPass<GroupedPass::kForward>(args, stream);
     case GroupedPass::kInputGradient: return LaunchPass<GroupedPass::kInputGradient>(args, stream);

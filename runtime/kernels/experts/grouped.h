@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/kernels/cuda/matrix.h"
+#include "runtime/kernels/experts/row_groups.h"
 
 namespace mplan::gpu {
 
@@ -16,23 +17,13 @@ enum class GroupedPass : uint8_t {
 struct GroupedGemmArgs {
   GroupedPass pass;
   Matrix inputs, outputs, matrices, bias;
-  const int32_t* offsets;
-  int groups;
-  bool accumulate;
-  std::byte* workspace;  // For Hopper's kernels. Null picks Ampere's, which later GPUs run too.
+  RowGroups groups;
+  bool gathers_inputs = false;  // Whether the groups' tokens are those of `inputs`, or of `outputs`.
+  bool accumulate = false;
+  bool on_hopper = false;  // Otherwise it takes Ampere's kernels, which later GPUs run too.
 };
 void Launch(const GroupedGemmArgs& args, cudaStream_t stream);
 
-// A Hopper workspace holds CUTLASS's tensor maps, a table of the groups and a row of zeros.
-inline constexpr int64_t kTensorMapBytes = 256 << 10;
-inline constexpr int64_t kTableBytesPerGroup = 128;
-
-constexpr int64_t HopperWorkspaceBytes(int64_t groups, int64_t widest_row) {
-  return kTensorMapBytes + kTableBytesPerGroup * groups + 2 * widest_row;
-}
-
-// Each instance takes long to compile, and has a file of its own in sm90/.
-template <GroupedPass kPass, Type kType>
 void LaunchOnHopper(const GroupedGemmArgs& args, cudaStream_t stream);
 
 }  // namespace mplan::gpu

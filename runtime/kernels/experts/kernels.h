@@ -4,6 +4,8 @@
 #include <functional>
 
 #include "runtime/kernels/cuda/matrix.h"
+#include "runtime/kernels/experts/row_groups.h"
+#include "runtime/kernels/fp8/kernels.h"
 
 namespace mplan::gpu {
 
@@ -13,6 +15,34 @@ struct PermuteArgs {
   int top_k;
 };
 void Launch(const PermuteArgs& args, cudaStream_t stream);
+
+// The same from FP8 tokens to bf16 rows.
+struct WideningPermuteArgs {
+  Fp8Matrix x;
+  bool blockwise;
+  Matrix out;
+  const int32_t* rows;
+  int top_k;
+};
+void Launch(const WideningPermuteArgs& args, cudaStream_t stream);
+
+struct ListTokensArgs {
+  const int32_t* rows;
+  int64_t pairs;
+  int top_k;
+  int32_t* out;
+};
+void Launch(const ListTokensArgs& args, cudaStream_t stream);
+
+// For each row that is in use, adds up its value in each of the parts, which have `rows` values each.
+struct AddRowPartsArgs {
+  const float* parts;
+  int count;
+  int64_t rows;
+  RowGroups groups;
+  float* out;
+};
+void Launch(const AddRowPartsArgs& args, cudaStream_t stream);
 
 // The experts' outputs, in one part or several.
 struct ExpertOutputs {
@@ -34,6 +64,7 @@ struct UnpermuteBackwardArgs {
   Matrix d_out, d_y;
   float* d_weights;
   bool keeps_others = false;  // A pair without a row keeps what `d_weights` has.
+  bool is_sorted = false;     // `d_out` has the rows of `d_y`, and may be that.
 };
 void Launch(const UnpermuteBackwardArgs& args, cudaStream_t stream);
 

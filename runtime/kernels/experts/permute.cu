@@ -165,7 +165,7 @@ __global__ void UnpermuteBackwardKernel(UnpermuteBackwardArgs args) {
   const float weight = outputs.weights[pair];
   float sum = 0;
   for (int col = Lane() * kChunk; row >= 0 && col < args.d_out.cols; col += Piece::kCols) {
-    const Piece d_out(args.d_out, pair / outputs.top_k, col);
+    const Piece d_out(args.d_out, args.is_sorted ? row : pair / outputs.top_k, col);
 #pragma unroll 1
     for (int64_t part = 0; part < outputs.y.rows; part += outputs.pairs)
       sum += d_out.Dot(Piece(outputs.y, part + row, col));

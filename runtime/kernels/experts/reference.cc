@@ -2,11 +2,16 @@
 
 #include "runtime/kernels/elementwise/reference.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <vector>
+
+#include "runtime/kernels/fp8/reference.h"
+#include "schema/fp8_blocks.h"
+#include "schema/fused_gemm.h"
 
 namespace mplan::reference {
 namespace {
@@ -29,11 +34,6 @@ void StoreSorted(const Arena& arena, TensorId out, TensorId rows, const at::Tens
                          values.flatten(0, 1).index_select(0, kept).to(arena[out].dtype()));
 }
 
-std::vector<int64_t> OnHost(const at::Tensor& integers) {
-  const at::Tensor values = integers.to(at::kLong).cpu().contiguous();
-  return {values.data_ptr<int64_t>(), values.data_ptr<int64_t>() + values.numel()};
-}
-
 // [sender, own expert]: the rows that arrive.
 at::Tensor Arrivals(const Arena& arena, TensorId all_offsets) {
   return arena[all_offsets]
@@ -54,13 +54,42 @@ at::Tensor Transposed(const at::Tensor& rows, const at::Tensor& lengths) {
   return at::cat(reordered);
 }
 
-// Calls `work` with each group's number, and a function that takes a tensor's rows of that group.
-template <typename Work>
-void ForEachGroup(const Arena& arena, TensorId offsets, const Work& work) {
-  const std::vector<int64_t> starts = OnHost(arena[offsets]);
-  for (int64_t group = 0; group + 1 < std::ssize(starts); ++group) {
-    work(group, [&](TensorId id) { return arena[id].slice(0, starts[group], starts[group + 1]); });
+// Some rows of tokens, in fp32.
+at::Tensor RowsOf(const Arena& arena, TensorId id, TensorId scale, const at::Tensor& rows) {
+  if (scale == kNoTensor) return arena[id].index_select(0, rows).to(at::kFloat);
+  const at::Tensor scales = arena[scale];
+  return WidenRows(arena[id].view(at::kByte).index_select(0, rows).view(arena[id].scalar_type()),
+                   scales.numel() == 1 ? scales : scales.index_select(0, rows));
+}
+
+struct Group {
+  const Arena& arena;
+  int64_t index;
+  int64_t first;
+  int64_t end;
+
+  at::Tensor Own(TensorId id) const { return arena[id].slice(0, first, end); }
+
+  at::Tensor Input(TensorId id, TensorId tokens, TensorId scale = kNoTensor) const {
+    return RowsOf(arena, id, scale,
+                  tokens != kNoTensor ? Own(tokens).flatten().to(at::kLong)
+                                      : at::arange(first, end, at::device(arena.device()).dtype(at::kLong)));
   }
+
+  // The rows again, of an FP8 transpose.
+  at::Tensor FromTranspose(TensorId id, TensorId scale) const {
+    const int64_t block = FirstBlockOf(index, first);
+    const at::Tensor scales = arena[scale];
+    return WidenTranspose(arena[id].narrow(1, block * kFp8Block, end - first),
+                          scales.numel() == 1 ? scales : scales.narrow(0, block, Fp8Blocks(end - first)))
+        .t();
+  }
+};
+
+void ForEachGroup(const Arena& arena, TensorId offsets, const auto& work) {
+  const std::vector<int64_t> starts = OnHost(arena[offsets]);
+  for (int64_t group = 0; group + 1 < std::ssize(starts); ++group)
+    work(Group{arena, group, starts[group], starts[group + 1]});
 }
 
 // A group's share of a weight's rows, or of a bias's columns.
@@ -83,11 +112,10 @@ struct ExpertPass {
     const at::Tensor out = input.mm(Matrix(matrices).t());
     return bias != kNoTensor ? out.add_(Share(bias, 1)) : out;
   }
-  at::Tensor OfTokens(TensorId id) const { return arena[id].index_select(0, tokens).to(at::kFloat); }
 
   at::Tensor tokens = pairs.div(arena[op.rows()].size(1), "floor");
   at::Tensor weights = arena[op.weights()].flatten().index_select(0, pairs).unsqueeze(1);
-  at::Tensor x = OfTokens(op.x());
+  at::Tensor x = RowsOf(arena, op.x(), op.x_scale(), tokens);
   at::Tensor projected = Linear(x, op.in_matrices(), op.in_bias());
   at::Tensor active = Activate(op.function(), projected);
   at::Tensor y = Linear(active, op.out_matrices(), op.out_bias());
@@ -119,7 +147,7 @@ void Run(const pb::ExpertsBackward& op, const Arena& arena) {
   for (const TensorId sum : {op.d_in_matrices(), op.d_in_bias(), op.d_out_matrices(), op.d_out_bias()}) {
     if (sum != kNoTensor && !arena.accumulate()) arena[sum].zero_();
   }
-  const at::Tensor d_x = arena[op.x()].new_zeros(arena[op.x()].sizes(), at::kFloat);
+  const at::Tensor d_x = arena[op.d_x()].new_zeros(arena[op.d_x()].sizes(), at::kFloat);
   const at::Tensor d_weights = arena[op.d_weights()].zero_().view(-1);
   ForEachExpert(op, arena, [&](const auto& pass) {
     const auto through_linear = [&](const at::Tensor& d_out, const at::Tensor& input, TensorId matrices,
@@ -128,7 +156,7 @@ void Run(const pb::ExpertsBackward& op, const Arena& arena) {
       if (d_bias != kNoTensor) pass.Share(d_bias, 1).add_(d_out.sum(0));
       return d_out.mm(pass.Matrix(matrices));
     };
-    const at::Tensor d_out = pass.OfTokens(op.d_out());
+    const at::Tensor d_out = RowsOf(arena, op.d_out(), op.d_out_scale(), pass.tokens);
     d_weights.index_copy_(0, pass.pairs, (d_out * pass.y).sum(1));
     const at::Tensor d_active = through_linear(d_out * pass.weights, pass.active, op.out_matrices(),
                                                op.d_out_matrices(), op.d_out_bias());
@@ -199,12 +227,24 @@ void Run(const pb::ExpertOffsets& op, const Arena& arena) {
   arena.Store(op.out(), at::cat({ends.new_zeros({1}), ends}));
 }
 
+void Run(const pb::ListTokens& op, const Arena& arena) {
+  const at::Tensor rows = arena[op.rows()];
+  StoreSorted(arena, op.out(), op.rows(),
+              at::arange(rows.size(0), rows.options()).view({-1, 1, 1}).expand({-1, rows.size(1), 1}));
+}
+
 void Run(const pb::GroupedGemm& op, const Arena& arena) {
-  ForEachGroup(arena, op.offsets(), [&](int64_t group, const auto& rows_of) {
-    const at::Tensor matrix = ShareOf(arena, op.matrices(), op.offsets(), 0, group).to(at::kFloat);
-    const at::Tensor out = rows_of(op.x()).to(at::kFloat).mm(op.backward() ? matrix : matrix.t());
-    if (op.bias() != kNoTensor) out.add_(ShareOf(arena, op.bias(), op.offsets(), 1, group));
-    rows_of(op.out()).copy_(out);
+  ForEachGroup(arena, op.offsets(), [&](const Group& group) {
+    const auto own = [&](TensorId id, int64_t dim) {
+      return ShareOf(arena, id, op.offsets(), dim, group.index);
+    };
+    at::Tensor matrix = own(op.matrices(), 0).to(at::kFloat);
+    if (const TensorId scale = op.matrices_scale(); scale != kNoTensor)
+      matrix = WidenSquares(matrix, op.scaling() == pb::PER_TENSOR ? arena[scale] : own(scale, 0));
+    const at::Tensor out =
+        group.Input(op.x(), op.tokens(), op.x_scale()).mm(op.backward() ? matrix : matrix.t());
+    if (op.bias() != kNoTensor) out.add_(own(op.bias(), 1));
+    group.Own(op.out()).copy_(out);
   });
 }
 
@@ -212,12 +252,28 @@ void Run(const pb::GroupedWeightGradient& op, const Arena& arena) {
   for (const TensorId sum : {op.d_matrices(), op.d_bias()}) {
     if (sum != kNoTensor && !arena.accumulate()) arena[sum].zero_();
   }
-  ForEachGroup(arena, op.offsets(), [&](int64_t group, const auto& rows_of) {
-    const at::Tensor d_out = rows_of(op.d_out()).to(at::kFloat);
-    ShareOf(arena, op.d_matrices(), op.offsets(), 0, group)
-        .add_(d_out.t().mm(rows_of(op.x()).to(at::kFloat)));
-    if (op.d_bias() != kNoTensor) ShareOf(arena, op.d_bias(), op.offsets(), 1, group).add_(d_out.sum(0));
+  const bool in_fp8 = op.x_scale() != kNoTensor;
+  ForEachGroup(arena, op.offsets(), [&](const Group& group) {
+    const auto rows_of = [&](TensorId id, TensorId tokens, TensorId scale) {
+      return in_fp8 ? group.FromTranspose(id, scale) : group.Input(id, tokens);
+    };
+    const at::Tensor d_out = rows_of(op.d_out(), op.d_out_tokens(), op.d_out_scale());
+    ShareOf(arena, op.d_matrices(), op.offsets(), 0, group.index)
+        .add_(d_out.t().mm(rows_of(op.x(), op.x_tokens(), op.x_scale())));
+    if (op.d_bias() == kNoTensor) return;
+    ShareOf(arena, op.d_bias(), op.offsets(), 1, group.index)
+        .add_((in_fp8 ? group.Input(op.uncast_d_out(), kNoTensor) : d_out).sum(0));
   });
+}
+
+void Run(const pb::GroupedSwigluGemm& op, const Arena& arena) {
+  Run(GemmOf(op), arena);
+  Run(ActivationOf(op), arena);
+}
+
+void Run(const pb::GroupedSwigluGemmBackward& op, const Arena& arena) {
+  Run(GemmOf(op), arena);
+  Run(ActivationOf(op), arena);
 }
 
 }  // namespace mplan::reference

@@ -2,16 +2,54 @@
 
 namespace mplan::gpu {
 
+Fp8Output CastOutput(const BindContext& at, const Cast& cast) {
+  const View plain = at[cast.out];
+  const View turned = at[cast.transposed];
+  return {.out = plain.As<uint8_t>(),
+          .transposed = turned.As<uint8_t>(),
+          .rows = plain ? plain.rows : turned.cols,
+          .cols = plain ? plain.cols : turned.rows,
+          .scale = at.Floats(cast.scale),
+          .amax = at.Floats(cast.amax),
+          .is_e5m2 = (plain ? plain : turned).dtype == pb::E5M2};
+}
+
+BlockOutput BlockOutputOf(const BindContext& at, const Cast& cast, int64_t rows, int64_t cols) {
+  BlockOutput result = {.cast = CastOutput(at, cast),
+                        .out_scales = at.Floats(cast.out_scales),
+                        .transposed_scales = at.Floats(cast.transposed_scales),
+                        .groups = GroupsOf(at, cast.offsets),
+                        .matrices = static_cast<int>(cast.matrices)};
+  result.cast.rows = rows;
+  result.cast.cols = cols;
+  return result;
+}
+
+Fp8Matrix Fp8Input(const BindContext& at, TensorId id, TensorId scale) {
+  const View view = at[id];
+  return {view.As<uint8_t>(), view.rows, view.cols, at.Floats(scale), view.dtype == pb::E5M2};
+}
+
+RowGroups GroupsOf(const BindContext& at, TensorId offsets, TensorId tokens) {
+  if (offsets == kNoTensor) return {};
+  return {at.Ints(offsets), at.Columns(offsets) - 1, at.Ints(tokens)};
+}
+
 Kernel Bind(const pb::Quantize& op, const BindContext& at) {
-  return Launcher(
-      QuantizeArgs{.x = CastInput(at, op.x()), .result = CastOutput(at, op, op.out(), op.transposed())});
+  const Matrix x = CastInput(at, op.x());
+  const Cast cast = CastOf(op);
+  if (cast.NeedsSquares()) return Launcher(BlockQuantizeArgs{x, BlockOutputOf(at, cast, x.rows, x.cols)});
+  return Launcher(QuantizeArgs{x, CastOutput(at, cast)});
 }
 
 Kernel Bind(const pb::Transpose& op, const BindContext& at) {
-  const View x = at[op.x()];
-  return Launcher(
-      TransposeArgs{.x = x.As<uint8_t>(),
-                    .result = {.transposed = at[op.out()].As<uint8_t>(), .rows = x.rows, .cols = x.cols}});
+  const Fp8Matrix x = Fp8Input(at, op.x(), op.x_scales());
+  const Cast cast = CastOf(op);
+  if (!cast.NeedsSquares()) return Launcher(TransposeArgs{x.data, CastOutput(at, cast)});
+  BlockOutput result =
+      BlockOutputOf(at, cast, op.tokens() != kNoTensor ? at[op.tokens()].rows : x.rows, x.cols);
+  result.groups.tokens = at.Ints(op.tokens());
+  return Launcher(BlockTransposeArgs{x, result});
 }
 
 Kernel Bind(const pb::UpdateScales& op, const BindContext& at) {

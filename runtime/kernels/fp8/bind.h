@@ -1,24 +1,29 @@
-// For the ops that a cast is fused into.
+// For the ops that read FP8, and those that a cast is fused into.
 #pragma once
 
 #include "runtime/kernels/cuda/bind_context.h"
 #include "runtime/kernels/fp8/kernels.h"
+#include "schema/casts.h"
 
 namespace mplan::gpu {
 
 inline Matrix CastInput(const BindContext& at, TensorId id) { return ToMatrix(at.Typed(id, pb::BF16)); }
 
-// `op` has the scale and the amax.
-Fp8Output CastOutput(const BindContext& at, const auto& op, TensorId out, TensorId transposed) {
-  const View plain = at[out];
-  const View turned = at[transposed];
-  return {.out = plain.As<uint8_t>(),
-          .transposed = turned.As<uint8_t>(),
-          .rows = plain ? plain.rows : turned.cols,
-          .cols = plain ? plain.cols : turned.rows,
-          .scale = at.Floats(op.scale()),
-          .amax = at.Floats(op.amax()),
-          .is_e5m2 = (plain ? plain : turned).dtype == pb::E5M2};
+// Of a cast that needs no squares.
+Fp8Output CastOutput(const BindContext& at, const Cast& cast);
+// The uncast value has these sides.
+BlockOutput BlockOutputOf(const BindContext& at, const Cast& cast, int64_t rows, int64_t cols);
+
+Fp8Matrix Fp8Input(const BindContext& at, TensorId id, TensorId scale);
+RowGroups GroupsOf(const BindContext& at, TensorId offsets, TensorId tokens = kNoTensor);
+
+// For our own FP8 GEMMs, which only Hopper has.
+template <typename Args>
+Kernel OnHopperAlone(const BindContext& at, [[maybe_unused]] const Args& args) {
+  if constexpr (kBuiltForHopper) {
+    if (at.tensor_cores() == TensorCores::kHopper) return Launcher(args);
+  }
+  throw NoKernel("blockwise and grouped FP8 GEMMs need a Hopper GPU, and a build for that");
 }
 
 }  // namespace mplan::gpu

@@ -2,7 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <iterator>
+
 #include "runtime/kernels/elementwise/cases.h"
+#include "runtime/kernels/fp8/block_cases.h"
 #include "runtime/kernels/norm/cases.h"
 #include "runtime/kernels/rope/cases.h"
 #include "runtime/selftest/kernels/table.h"
@@ -136,7 +140,7 @@ KernelCheck InFp8(std::string_view name, void (*build)(Case&), decltype(KernelCh
 }  // namespace
 
 Checks Fp8Checks() {
-  return {
+  Checks checks = {
       InFp8("FP8 casts", Casts, Expecting({})),
       InFp8("FP8 GEMMs", Fp8Gemms, Expecting({})),
       // Hopper's FP8 tensor cores keep about 14 bits of a sum, so an fp32 result is good to only 1e-3.
@@ -155,6 +159,8 @@ Checks Fp8Checks() {
           FusionFaults),
       InFp8("FP8 rotary gradients", FusedRope, FusionFaults),
   };
+  std::ranges::move(BlockChecks(), std::back_inserter(checks));
+  return checks;
 }
 
 }  // namespace mplan

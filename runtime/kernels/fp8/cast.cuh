@@ -48,6 +48,29 @@ __device__ inline float ReciprocalOfScale(float scale) {
   return __int_as_float(2 * __float_as_int(1.0F) - __float_as_int(scale));
 }
 
+template <bool kE5m2>
+__device__ uint2 Narrow(const Floats& values) {
+  uint32_t pairs[kChunk / 2];
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 2) {
+    pairs[i / 2] =
+        __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, kE5m2 ? __NV_E5M2 : __NV_E4M3);
+  }
+  return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+}
+
+template <bool kE5m2>
+__device__ Floats Widen(uint2 bytes) {
+  Floats values;
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 2) {
+    const auto pair = static_cast<__nv_fp8x2_storage_t>((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8);
+    const float2 wide = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, kE5m2 ? __NV_E5M2 : __NV_E4M3));
+    values[i] = wide.x, values[i + 1] = wide.y;
+  }
+  return values;
+}
+
 // Casts chunks, and keeps the largest magnitude among them.
 template <bool kE5m2>
 class Caster {
@@ -68,14 +91,7 @@ class Caster {
       pair = __hmul2(pair, inverse_scale_);
     }
     memcpy(&chunk, values, sizeof chunk);
-    const Floats scaled = Unpack(chunk);
-    uint32_t pairs[kChunk / 2];
-#pragma unroll
-    for (int i = 0; i < kChunk; i += 2) {
-      pairs[i / 2] =
-          __nv_cvt_float2_to_fp8x2({scaled[i], scaled[i + 1]}, __NV_SATFINITE, kE5m2 ? __NV_E5M2 : __NV_E4M3);
-    }
-    return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+    return Narrow<kE5m2>(Unpack(chunk));
   }
 
   // Every thread of the block must call it. Atomics on one address queue up, so only a block that raises

@@ -1,11 +1,20 @@
-// Casts to FP8, and delayed scaling. Every kernel that writes FP8 takes inputs that are bf16, contiguous and
+// Casts to FP8, and their scales. Every kernel that writes FP8 takes inputs that are bf16, contiguous and
 // aligned to 16 bytes, with whole multiples of eight columns; and of eight rows, where they are transposed.
 #pragma once
 
 #include "runtime/kernels/cuda/matrix.h"
+#include "runtime/kernels/experts/row_groups.h"
 #include "schema/fp8_scale.h"
 
 namespace mplan::gpu {
+
+struct Fp8Matrix {
+  const uint8_t* data = nullptr;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  const float* scales = nullptr;  // One, or one for each block.
+  bool is_e5m2 = false;
+};
 
 // Either layout may be absent, and the amax too.
 struct Fp8Output {
@@ -29,6 +38,39 @@ struct TransposeArgs {
   Fp8Output result;
 };
 void Launch(const TransposeArgs& args, cudaStream_t stream);
+
+// A cast that goes through squares of 128, as block scales and groups of rows need. schema/fp8_blocks.h has
+// the layouts.
+struct BlockOutput {
+  Fp8Output cast;  // Without its `scale`, it is blockwise. Its `rows` are without the groups' padding.
+  float* out_scales = nullptr;
+  float* transposed_scales = nullptr;
+  RowGroups groups;
+  int matrices = 0;
+};
+
+struct BlockQuantizeArgs {
+  Matrix x;
+  BlockOutput result;
+};
+void Launch(const BlockQuantizeArgs& args, cudaStream_t stream);
+
+// It is blockwise if `x` has scales.
+struct BlockTransposeArgs {
+  Fp8Matrix x;
+  BlockOutput result;
+};
+void Launch(const BlockTransposeArgs& args, cudaStream_t stream);
+
+// SwiGLU, or with `d_out` its backward pass. Blockwise, that needs halves of whole blocks.
+struct SwigluBlockCastArgs {
+  Matrix x, d_out;
+  const float* row_weights;
+  float* d_row_weights;
+  float* workspace;
+  BlockOutput result;
+};
+void Launch(const SwigluBlockCastArgs& args, cudaStream_t stream);
 
 struct UpdateScalesArgs {
   Fp8Scale* scales;

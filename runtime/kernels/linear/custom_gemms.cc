@@ -9,8 +9,8 @@
 namespace mplan::gpu {
 namespace {
 
-// The kernels' coordinates are 32-bit, and run up to a tile past a matrix's edge.
-constexpr int64_t kLongestSide = 1 << 30;
+// The kernels' coordinates count bytes in 32 bits, and run up to a tile past a matrix's edge.
+constexpr int64_t kLongestSide = 1 << 29;
 constexpr double kLeastBusyShare = 0.85;
 
 bool IsHalf(pb::DType type) { return type == pb::BF16 || type == pb::F16; }

@@ -8,7 +8,7 @@
 namespace mplan::gpu {
 
 // Raise it when the kernels' speed changes, so that users' cached contests are held again.
-inline constexpr int kCustomGemmsRevision = 1;
+inline constexpr int kCustomGemmsRevision = 2;
 
 struct CustomGemm {
   std::function<void(cudaStream_t)> launch;  // Empty if there is none.

@@ -21,7 +21,9 @@ NormedHeads HeadsOf(const auto& op, const BindContext& at, bool keys) {
           .heads = static_cast<int>(keys ? shape.key_heads() : shape.query_heads()),
           .layer_norm = shape.layer_norm(),
           .epsilon = shape.epsilon(),
-          .gain_offset = GainOffset(shape.zero_centered())};
+          .gain_offset = GainOffset(shape.zero_centered()),
+          .table = at.Rows(op.table()),
+          .positions = at.Ints(op.positions())};
 }
 
 // A launch for each kind of head, and a copy of the other columns.
@@ -58,7 +60,7 @@ Kernel Bind(const pb::Norm& op, const BindContext& at) {
                       .mean_squares = at.Floats(op.mean_squares())};
   if (!casts) return Launcher(args);
   at.Typed(op.x(), pb::BF16);
-  return Launcher(NormCastArgs{.norm = args, .result = CastOutput(at, op, op.out(), kNoTensor)});
+  return Launcher(NormCastArgs{.norm = args, .result = CastOutput(at, CastOf(op))});
 }
 
 Kernel Bind(const pb::NormBackward& op, const BindContext& at) {

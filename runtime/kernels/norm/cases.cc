@@ -131,6 +131,33 @@ void QkNorms(Case& c) {
   }
 }
 
+// Heads that turn whole, and in part.
+void QkNormsWithRope(Case& c) {
+  for (const auto& [heads, turned] :
+       {std::pair(HeadsSize{40, 32, 8, 128}, 128), {{33, 3, 1, 80}, 32}, {{9, 2, 1, 256}, 64}}) {
+    AddHeadNorms(c, heads, {.in_place = true});
+    const TensorId positions = c.Ids(pb::I32, heads.rows, heads.rows);
+    const TensorId table = c.Normal(pb::F32, {heads.rows, turned}, 0, 0.7F);
+    const auto turn = [&](auto& op) {
+      op.set_positions(positions);
+      op.set_table(table);
+    };
+    auto& ops = *c.program().mutable_blocks(0)->mutable_ops();
+    turn(*ops[ops.size() - 2].mutable_head_norm());
+    turn(*ops[ops.size() - 1].mutable_head_norm_backward());
+  }
+}
+
+// The weights' gradients sum RoPE's rounded results.
+std::string RopeFaults(Device& gpu, const Case& c) {
+  Expectation expected;
+  for (const pb::Op& op : c.ops()) {
+    const pb::HeadNormBackward& sums = op.head_norm_backward();
+    expected.rounded_sums.insert(expected.rounded_sums.end(), {sums.d_query_weight(), sums.d_key_weight()});
+  }
+  return Faults(gpu, c, expected);
+}
+
 void MisalignedQkNorms(Case& c) {
   c.accumulate = true;
   c.skew = 1;
@@ -144,6 +171,7 @@ Checks NormChecks() {
       {"norms", kAllTypes, Norms},
       {"norms across tensor ranks", kAllTypes, SplitNorms},
       {"QK norms", kAllTypes, QkNorms},
+      {"QK norms with RoPE", kAllTypes, QkNormsWithRope, RopeFaults},
       {"misaligned QK norms", kAllTypes, MisalignedQkNorms},
       {"QK norms of wide heads", kAllTypes, [](Case& c) { AddHeadNorms(c, {3, 2, 1, 264}, {}); },
        Expecting({.fallback = true})},

@@ -53,6 +53,8 @@ struct NormedHeads {
   bool layer_norm;
   float epsilon;
   float gain_offset;
+  Matrix table;  // With it, RoPE follows. Each half of its rows has whole chunks.
+  const int32_t* positions;
 };
 
 struct HeadNormArgs {

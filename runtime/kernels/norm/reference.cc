@@ -5,6 +5,7 @@
 #include <array>
 
 #include "runtime/kernels/fp8/reference.h"
+#include "runtime/kernels/rope/reference.h"
 
 namespace mplan::reference {
 namespace {
@@ -35,6 +36,21 @@ Normalised Normalise(const at::Tensor& heads, const pb::HeadNormShape& shape) {
   return {.values = deviations * scale, .scale = scale};
 }
 
+// The Rope that is fused into the op, or its inverse.
+at::Tensor Turned(const auto& op, const at::Tensor& x, bool inverse, const Arena& arena) {
+  if (op.table() == kNoTensor) return x.clone();
+  pb::Rope rope;
+  rope.set_positions(op.positions());
+  rope.set_table(op.table());
+  rope.set_heads(op.shape().query_heads() + op.shape().key_heads());
+  rope.set_head_size(op.shape().head_size());
+  rope.set_inverse(inverse);
+  const auto rounded = [&](const at::Tensor& exact) {
+    return exact.to(arena[op.x()].dtype()).to(at::kFloat);
+  };
+  return rounded(Turn(rope, rounded(x), arena));
+}
+
 }  // namespace
 
 void Run(const pb::Norm& op, const Arena& arena) {
@@ -49,7 +65,7 @@ void Run(const pb::Norm& op, const Arena& arena) {
   if (op.bias() != kNoTensor) out.add_(arena[op.bias()]);
   arena.Store(op.stats(), at::cat({mean, scale}, 1));
   if (op.scale() != kNoTensor) {
-    StoreCast({op.scale(), op.amax(), op.out()}, out, arena);
+    StoreCast(CastOf(op), out, arena);
   } else {
     arena.Store(op.out(), out);
   }
@@ -89,7 +105,7 @@ void Run(const pb::HeadNorm& op, const Arena& arena) {
                 Gain(arena, weights.at(kind), op.shape().zero_centered()));
     if (biases.at(kind) != kNoTensor) heads.add_(arena[biases.at(kind)]);
   }
-  arena.Store(op.out(), out);
+  arena.Store(op.out(), Turned(op, out, /*inverse=*/false, arena));
 }
 
 void Run(const pb::HeadNormBackward& op, const Arena& arena) {
@@ -97,7 +113,7 @@ void Run(const pb::HeadNormBackward& op, const Arena& arena) {
   const Pair d_weights = {op.d_query_weight(), op.d_key_weight()};
   const Pair d_biases = {op.d_query_bias(), op.d_key_bias()};
   const at::Tensor x = arena.Float(op.x());
-  const at::Tensor d_x = arena.Float(op.d_out()).clone();
+  const at::Tensor d_x = Turned(op, arena.Float(op.d_out()), /*inverse=*/true, arena);
   for (size_t kind = 0; kind < weights.size(); ++kind) {
     if (weights.at(kind) == kNoTensor) continue;
     const auto [normal, scale] = Normalise(HeadsOf(x, op.shape(), kind), op.shape());

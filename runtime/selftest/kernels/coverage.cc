@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/kernels/experts/grouped.h"
 #include "schema/operands.h"
 #include "schema/ops/traits.h"
 
@@ -19,12 +18,6 @@ struct Variant {
   bool (*runs)(const Case&, const pb::Op&);
 };
 
-bool HasHopperWorkspace(const Case& c, const pb::Op& op) {
-  return std::ranges::any_of(Operands(op), [&c](const Operand& operand) {
-    return operand.field->use == pb::SCRATCH && Elements(c.tensor(operand.tensor)) >= gpu::kTensorMapBytes;
-  });
-}
-
 // Whether it takes our own kernels, which are built for each kind of tensor core.
 bool IsTiled(const pb::Op& op) {
   return op.has_delta_net() || op.has_delta_net_backward() ||
@@ -34,7 +27,9 @@ bool IsTiled(const pb::Op& op) {
 
 std::vector<Variant> Variants() {
   const std::vector<pb::Op::KindCase> swiglu = {pb::Op::kSwigluGemm, pb::Op::kSwigluGemmBackward};
-  const std::vector<pb::Op::KindCase> grouped = {pb::Op::kGroupedGemm, pb::Op::kGroupedWeightGradient};
+  const std::vector<pb::Op::KindCase> grouped = {pb::Op::kGroupedGemm, pb::Op::kGroupedWeightGradient,
+                                                 pb::Op::kGroupedSwigluGemm,
+                                                 pb::Op::kGroupedSwigluGemmBackward};
   const std::vector<pb::Op::KindCase> tiled = {pb::Op::kAttention, pb::Op::kAttentionBackward,
                                                pb::Op::kDeltaNet, pb::Op::kDeltaNetBackward};
   return {
@@ -42,8 +37,8 @@ std::vector<Variant> Variants() {
       {"Ampere's", tiled, [](const Case& c, const pb::Op& op) { return IsTiled(op) && c.bind != nullptr; }},
       {"Hopper's", swiglu, [](const Case& c, const pb::Op&) { return c.bind != nullptr; }},
       {"the fastest", swiglu, [](const Case& c, const pb::Op&) { return c.bind == nullptr; }},
-      {"Hopper's", grouped, HasHopperWorkspace},
-      {"Ampere's", grouped, [](const Case& c, const pb::Op& op) { return !HasHopperWorkspace(c, op); }}};
+      {"Hopper's", grouped, [](const Case& c, const pb::Op&) { return c.bind == nullptr; }},
+      {"Ampere's", grouped, [](const Case& c, const pb::Op&) { return c.bind != nullptr; }}};
 }
 
 std::string Label(const pb::Op& op, const OperandField& field) {

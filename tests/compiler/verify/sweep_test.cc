@@ -103,7 +103,8 @@ std::string RandomLayout(Dice& dice) {
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
     set("train.keep_fp8_weights", dice.OneIn(2));
-    set("model.ffn_hidden", 64);
+    set("train.fp8_recipe", dice.Of({"delayed", "blockwise"}));
+    set("model.ffn_hidden", dice.Of({64, 512}));
   }
 
   if (set("optimizer.kind", dice.Of<std::string_view>({"adamw", "adamw", "muon"})) == "muon")

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "runtime/kernels/linear/sm90/dense.cuh"
+#include "runtime/kernels/linear/sm90/main_loop.cuh"
 
-namespace mplan::gpu::dense {
+namespace mplan::gpu::sm90 {
 
 // A warp's rounded rows of a tile, which it reads back in chunks. The upper eight wait in shared memory, and
 // the lower eight in registers until those are done. A slice is two rows, and a thread has one chunk in
@@ -11,11 +11,11 @@ template <typename T>
 class RoundedRows {
  public:
   static constexpr int kSlices = kWarpRows / 2;
-  static constexpr int kHalfCols = kBoxesOfB * kBox / 2;
+  static constexpr int kHalfCols = kTileCols / 2;
 
   __device__ explicit RoundedRows(std::byte* staging) : staging_(staging) {}
 
-  __device__ void Take(const Sums& sums, int row, int col) {
+  __device__ void Take(const Sums& sums, const Tile& tile, int row) {
     Chunk<T> upper[kQuads];
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
@@ -30,10 +30,12 @@ class RoundedRows {
     }
     Stage(upper);
     row_ = row + Lane() / kHalfChunks;
-    col_ = col + Lane() % kHalfChunks * kChunk;
+    row_end_ = tile.row_end;
+    col_ = tile.col + Lane() % kHalfChunks * kChunk;
   }
 
   __device__ int row(int slice) const { return row_ + 2 * slice; }
+  __device__ bool HasRow(int slice) const { return row(slice) < row_end_; }
   __device__ int col() const { return col_; }
 
   // Slices come in order.
@@ -45,6 +47,8 @@ class RoundedRows {
     const int row = (2 * slice + Lane() / kHalfChunks) % kStagedRows;
     return *reinterpret_cast<const Chunk<T>*>(Address(row, half * kHalfChunks + Lane() % kHalfChunks));
   }
+
+  __device__ void Drain() const { __syncwarp(); }
 
  private:
   static constexpr int kStagedRows = kWarpRows / 2;
@@ -70,7 +74,55 @@ class RoundedRows {
   std::byte* staging_;
   Chunk<T> lower_[kQuads];
   int row_ = 0;
+  int row_end_ = 0;
   int col_ = 0;
 };
 
-}  // namespace mplan::gpu::dense
+// out = the rounded sum of the product and its group's bias, plus the addend.
+template <typename T>
+struct PlainRows {
+  class Finisher : public RoundedRows<T> {
+   public:
+    __device__ Finisher(const PlainRows& to, std::byte* staging) : RoundedRows<T>(staging), to_(to) {}
+
+    __device__ void Take(Sums& sums, const Tile& tile, int row) {
+      if (to_.bias) AddBias(sums, tile);
+      RoundedRows<T>::Take(sums, tile, row);
+    }
+
+    __device__ void Finish(int slice) {
+      this->Open(slice);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = this->row(slice), col = this->col() + half * RoundedRows<T>::kHalfCols;
+        if (!this->HasRow(slice) || col >= to_.out.cols) continue;
+        Chunk<T> chunk = this->Read(slice, half);
+        if (to_.addend) chunk = Pack<T>(Unpack(chunk) + Unpack(Load<T, true>(to_.addend, row, col)));
+        StoreChunk(to_.out.template At<T>(row, col), chunk);
+      }
+    }
+
+   private:
+    struct alignas(2 * sizeof(T)) Two {
+      T x, y;
+    };
+
+    __device__ void AddBias(Sums& sums, const Tile& tile) const {
+      const auto cols = static_cast<int>(to_.out.cols);
+      const T* const bias = to_.bias.template At<T>(0, int64_t{tile.group} * cols);
+#pragma unroll
+      for (int run = 0; run < kTileCols / kChunk; ++run) {
+        const Two two =
+            *reinterpret_cast<const Two*>(bias + min(tile.col + run * kChunk + Lane() % 4 * 2, cols - 2));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[4 * run + i] += static_cast<float>(i % 2 == 0 ? two.x : two.y);
+      }
+    }
+
+    const PlainRows& to_;
+  };
+
+  Matrix out, bias, addend;
+};
+
+}  // namespace mplan::gpu::sm90

@@ -6,6 +6,7 @@
 
 #include "runtime/kernels/elementwise/cases.h"
 #include "runtime/kernels/experts/cases.h"
+#include "runtime/kernels/fp8/block_cases.h"
 #include "runtime/kernels/routing/cases.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
 
@@ -143,10 +144,16 @@ class Grouped : public TypedGpuTest {
       for (const bool accumulate : {false, true}) {
         Case c(GetParam());
         c.accumulate = accumulate;
-        size.for_ampere = for_ampere;
-        AddGroupedLayer(c, size, {.bias = bias && !accumulate});
-        if (accumulate) AddGroupedWeightGradient(c, size, {.bias = bias});
-        EXPECT_EQ(Faults(*gpu_, c), "") << "for Ampere " << for_ampere << ", accumulate " << accumulate;
+        if (for_ampere) UseAmpereKernels(c);
+        for (const int64_t tokens : {0, 77}) {
+          size.tokens = tokens;
+          AddGroupedLayer(c, size, {.bias = bias && !accumulate});
+          if (accumulate) AddGroupedWeightGradient(c, size, {.bias = bias});
+          AddGroupedSwigluGemm(c, size);
+          AddGroupedSwigluGemmBackward(c, size);
+        }
+        EXPECT_EQ(GroupedFaults(*gpu_, c), "")
+            << "for Ampere " << for_ampere << ", accumulate " << accumulate;
       }
     }
   }
@@ -162,7 +169,8 @@ TEST_P(Grouped, ManyGroups) { ExpectMatch({RandomGroups(512, 900), 16, 8, 3}, /*
 TEST_P(Grouped, AnInfiniteRowStaysInItsGroup) {
   for (const bool for_ampere : {false, true}) {
     Case c(GetParam());
-    const pb::GroupedWeightGradient& op = AddGroupedWeightGradient(c, {{5, 1, 70}, 16, 8, 0, for_ampere});
+    if (for_ampere) UseAmpereKernels(c);
+    const pb::GroupedWeightGradient& op = AddGroupedWeightGradient(c, {{5, 1, 70}, 16, 8});
     for (const TensorId id : {op.x(), op.d_out()}) c.Set(id, 5, 0, INFINITY);
     const std::vector<float> sums = c.Values(BoundCase(*gpu_, c).Run(), op.d_matrices());
     for (int i = 0; i < std::ssize(sums); ++i) {
@@ -190,15 +198,19 @@ class RealExperts : public GpuTest {
   // Tensor cores truncate as they accumulate, so long sums lose more than fp32 arithmetic does.
   static constexpr Expectation kLongSum{.slack = 4};
 
-  void ExpectMatchingLayer(pb::DType type, const GroupedSize& size, Options options) {
+  void ExpectMatchingLayer(pb::DType type, const GroupedSize& size, Options options,
+                           bool for_ampere = false) {
     Case c(type);
+    if (for_ampere) UseAmpereKernels(c);
     AddGroupedGemm(c, size, options);
     AddGroupedGemmBackward(c, size);
     EXPECT_EQ(Faults(*gpu_, c), "");
   }
 
-  void ExpectMatchingGradient(pb::DType type, const GroupedSize& size, Options options) {
+  void ExpectMatchingGradient(pb::DType type, const GroupedSize& size, Options options,
+                              bool for_ampere = false) {
     Case c(type);
+    if (for_ampere) UseAmpereKernels(c);
     c.accumulate = true;
     AddGroupedWeightGradient(c, size, options);
     EXPECT_EQ(Faults(*gpu_, c, kLongSum), "");
@@ -236,15 +248,44 @@ TEST_F(RealExperts, ArrivedRows) {
   EXPECT_EQ(Faults(*gpu_, c), "");
 }
 
-GroupedSize SixteenExperts(bool for_ampere = false) {
-  return {RandomGroups(16, 4096, 8), 1024, 2048, 500, for_ampere};
+GroupedSize SixteenExperts(int64_t tokens = 0) {
+  return {RandomGroups(16, 4096, 8), 1024, 2048, 500, tokens};
 }
 GroupedSize MixtralExperts() { return {{700, 333}, 14336, 4096}; }
 
 TEST_F(RealExperts, SixteenLayers) { ExpectMatchingLayer(pb::F16, SixteenExperts(), {.bias = true}); }
 TEST_F(RealExperts, SixteenGradients) { ExpectMatchingGradient(pb::F16, SixteenExperts(), {.bias = true}); }
-TEST_F(RealExperts, SixteenLayersForAmpere) { ExpectMatchingLayer(pb::BF16, SixteenExperts(true), {}); }
-TEST_F(RealExperts, SixteenGradientsForAmpere) { ExpectMatchingGradient(pb::BF16, SixteenExperts(true), {}); }
+TEST_F(RealExperts, SixteenLayersForAmpere) {
+  ExpectMatchingLayer(pb::BF16, SixteenExperts(2048), {}, /*for_ampere=*/true);
+}
+TEST_F(RealExperts, SixteenGradientsForAmpere) {
+  ExpectMatchingGradient(pb::BF16, SixteenExperts(2048), {}, /*for_ampere=*/true);
+}
+TEST_F(RealExperts, GatheredAndFused) {
+  Case c(pb::BF16);
+  c.accumulate = true;
+  const GroupedSize size = {RandomGroups(40, 20000, 8), 1024, 768, 500, 3000};
+  AddGroupedSwigluGemm(c, size);
+  AddGroupedSwigluGemmBackward(c, size);
+  EXPECT_EQ(GroupedFaults(*gpu_, c), "");
+  ExpectMatchingGradient(pb::BF16, size, {});
+  ExpectMatchingGradient(pb::BF16, SixteenExperts(2048), {});
+}
+
+TEST_F(RealExperts, InFp8) {
+  if (!CanRun({.needs = KernelCheck::Needs::kHopper})) GTEST_SKIP() << "needs a Hopper GPU";
+  const GroupedSize size = {RandomGroups(24, 12000, 8), 1024, 768, 500, 3008};
+  for (const bool blockwise : {false, true}) {
+    Case c(pb::BF16);
+    c.accumulate = true;
+    for (const bool of_gradient : {false, true}) AddFp8GroupedGemm(c, size, {blockwise, of_gradient});
+    AddFp8GroupedWeightGradient(c, size, blockwise);
+    if (blockwise) AddBlockwiseGemm(c, {4096, 1024}, 2560);
+    if (blockwise) AddBlockwiseWeightGradient(c, {1024, 2048}, 2560, pb::BF16);
+    EXPECT_EQ(Fp8GemmFaults(*gpu_, c), "") << "blockwise " << blockwise;
+  }
+}
+
 TEST_F(RealExperts, MixtralLayers) { ExpectMatchingLayer(pb::BF16, MixtralExperts(), {}); }
 TEST_F(RealExperts, MixtralGradients) { ExpectMatchingGradient(pb::BF16, MixtralExperts(), {}); }
 
