@@ -160,9 +160,12 @@ constexpr FlagRow kRows[] = {
     Switch("bf16", "train.precision", "bf16", "fp32"),
     Derive("fp8-format= fp8-hybrid fp8-e4m3", "train.precision",
            "Sets `fp8`, with a note if the script's format or its 16-bit type is another."),
-    Derive("fp8-recipe=delayed fp8-margin=0 fp8-interval=1 fp8-amax-history-len= fp8-amax-compute-algo= "
+    Derive("fp8-recipe=delayed", "train.fp8_recipe",
+           "`blockwise` is taken over. Any other becomes `delayed`, with a note."),
+    Derive("fp8-margin=0 fp8-interval=1 fp8-amax-history-len= fp8-amax-compute-algo= "
            "no-fp8-wgrad fp8-dot-product-attention fp8-multi-head-attention first-last-layers-bf16",
-           "train.precision", "FP8 has one recipe here, and a note names the flags that it does not follow."),
+           "train.precision",
+           "The recipes here are fixed, and a note names the flags that they do not follow."),
     Copy("recompute-granularity=", "train.recompute"),
     Switch("recompute-activations", "train.recompute", "selective"),
     Switch("checkpoint-activations activations-checkpoint-method=", "train.recompute", "full"),

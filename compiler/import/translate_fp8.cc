@@ -1,4 +1,4 @@
-// There is one FP8 recipe here, so the flags that tune Megatron-LM's can only be noted.
+// The FP8 recipes here are fixed, so the flags that tune Megatron-LM's can only be noted.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -14,7 +14,7 @@ constexpr std::array<std::string_view, 3> kSwitches = {"fp8-format", "fp8-hybrid
 
 // The table's neutral values are not among the flags that were given.
 constexpr std::string_view kRecipeFlags =
-    "fp8-recipe fp8-margin fp8-interval fp8-amax-history-len fp8-amax-compute-algo no-fp8-wgrad "
+    "fp8-margin fp8-interval fp8-amax-history-len fp8-amax-compute-algo no-fp8-wgrad "
     "fp8-dot-product-attention fp8-multi-head-attention first-last-layers-bf16";
 
 }  // namespace
@@ -32,7 +32,12 @@ void TranslateFp8(const Translation& run) {
   run.draft.Parse(key, "fp8", run.Because(*flag));
 
   std::vector<std::string> others;
-  if (format == "e4m3" || run.flags.Has("fp8-e4m3")) others.emplace_back("E4M3 gradients");
+  const std::string recipe = Folded(run.Text("fp8-recipe", "train.fp8_recipe").value_or("delayed"));
+  const bool blockwise = recipe == "blockwise";
+  if (blockwise) run.draft.Parse("train.fp8_recipe", recipe, run.Because("fp8-recipe"));
+  if (!blockwise && recipe != "delayed") others.emplace_back("`--fp8-recipe`");
+  if (blockwise != (format == "e4m3" || run.flags.Has("fp8-e4m3")))
+    others.emplace_back(blockwise ? "E5M2 gradients" : "E4M3 gradients");
   if (!run.flags.Has("bf16"))
     others.emplace_back(run.flags.Has("fp16") ? "fp16 elsewhere" : "fp32 elsewhere");
   for (const std::string& name : Words(kRecipeFlags)) {
@@ -40,9 +45,9 @@ void TranslateFp8(const Translation& run) {
   }
   if (others.empty()) return;
   run.session.report.Note(
-      "FP8 here is E4M3, with E5M2 gradients, delayed scales for each tensor and bf16 outside the layers' "
-      "dense GEMMs; it does not follow: " +
-      Join(others, ", "));
+      fmt::format("FP8 here is E4M3, with {} and bf16 outside the layers' GEMMs; it does not follow: {}",
+                  blockwise ? "a scale for each block" : "E5M2 gradients, delayed scales for each tensor",
+                  Join(others, ", ")));
 }
 
 }  // namespace mplan::importer

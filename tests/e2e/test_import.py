@@ -161,6 +161,7 @@ TRANSLATIONS = {
     },
     "--reset-position-ids": {"data.documents.reset_positions": True, "data.documents.mask_end_loss": False},
     "--reset-position-ids --position-embedding-type rope": {"data.documents.reset_positions": False},
+    "--fp8-format e4m3 --fp8-recipe blockwise": {"train.precision": "fp8", "train.fp8_recipe": "blockwise"},
     "--fp8-format hybrid --fp8-param-gather --grad-reduce-in-bf16": {
         "train.precision": "fp8",
         "optimizer.gradient_precision": "bf16",
