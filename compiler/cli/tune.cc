@@ -252,8 +252,9 @@ int RunTune(const ConfigSource& source, const TuneOptions& options) {
   const Clock::time_point start = Clock::now();
   const std::optional<Trial> own =
       config ? std::optional(TryConfig(*config, HardwareOf(spec->cluster))) : std::nullopt;
-  // The limit is for the whole answer. The last trial and the winner's proof take about as long as this one.
-  const Clock::duration to_finish = std::min(Clock::now() - start, (deadline - start) / 4);
+  // The limit is for the whole answer. The last trial and the winner's proof each take up to as long as this
+  // one.
+  const Clock::duration to_finish = std::min(2 * (Clock::now() - start), (deadline - start) / 4);
   SearchResult result = Search(source, *spec, options, deadline - to_finish);
   // The config's own layout may be one that the search leaves out.
   const auto is_beaten = [&own](const Trial& best) {

@@ -22,6 +22,9 @@ constexpr double kSoftmaxColumns = 64;
 constexpr double kFp32Slowdown = 15;
 // By the data sheets.
 constexpr double kFp8Speedup = 2;
+// Blockwise GEMMs against those with delayed scales, in a step of Qwen3 30B-A3B's layers on an H100.
+constexpr double kDenseBlockwiseSlowdown = 1.43;
+constexpr double kGroupedBlockwiseSlowdown = 1.1;
 
 // A step of a scan keeps one of so many processors for as long as so many FLOPs keep all at their peak: 1.3
 // us on an H200.
@@ -71,6 +74,13 @@ double ScanSeconds(const KernelShape& shape, const Hardware& hardware) {
   return std::ceil(shape.groups / kProcessors) * shape.depth * kScanStepFlops / hardware.flops;
 }
 
+double BlockwiseSlowdown(const pb::Op& op) {
+  if (op.gemm().scaling() != pb::PER_TENSOR) return kDenseBlockwiseSlowdown;
+  const bool in_blocks = op.grouped_gemm().scaling() != pb::PER_TENSOR ||
+                         op.grouped_weight_gradient().scaling() != pb::PER_TENSOR;
+  return in_blocks ? kGroupedBlockwiseSlowdown : 1;
+}
+
 }  // namespace
 
 double FormulaSeconds(const KernelShape& shape, const Hardware& hardware) {
@@ -85,7 +95,8 @@ double Kernels::Seconds(const pb::Program& program, const pb::Op& op, bool accum
   if (const auto parts = PartsOf(op))
     return Seconds(program, parts->gemm, accumulates) + Seconds(program, parts->activation, accumulates);
   const KernelShape shape = ShapeOf(plan_, program, op, accumulates);
-  if (hardware_.measured_kernels.empty() || shape.bytes == 0) return FormulaSeconds(shape, hardware_);
+  if (hardware_.measured_kernels.empty() || shape.bytes == 0)
+    return BlockwiseSlowdown(op) * FormulaSeconds(shape, hardware_);
   const std::string flavour = FlavourOf(plan_, program, op, accumulates);
   const auto [entry, is_new] = corrected_seconds_.try_emplace({shape, flavour});
   if (is_new) {

@@ -6,6 +6,7 @@
 #include "compiler/cost/live_memory.h"
 #include "compiler/cost/memory.h"
 #include "compiler/report/report.h"
+#include "schema/fp8_scale.h"
 #include "schema/hooks.h"
 #include "schema/host_memory.h"
 #include "schema/kernel_support.h"
@@ -44,6 +45,21 @@ std::string Experts(const pb::Plan& plan) {
                      routing.experts() / GroupSize(plan, pb::EXPERT), GroupSize(plan, pb::EXPERT),
                      GroupSize(plan, pb::EXPERT_TENSOR), GroupSize(plan, pb::EXPERT_DATA),
                      dispatch.empty() ? "" : fmt::format(", dispatch {}", dispatch));
+}
+
+std::string ExpertsLeftInBf16(const pb::Plan& plan) {
+  if (!plan.training().fp8()) return "";
+  for (const pb::Program& program : plan.programs()) {
+    for (const pb::Block& block : program.blocks()) {
+      for (const pb::Op& op : block.ops()) {
+        if (op.grouped_gemm().x_scale() != kNoTensor) return "";
+      }
+    }
+  }
+  return fmt::format(
+      "          they compute in bf16: in FP8 they need a Hopper GPU, and a multiple of {} columns on each "
+      "rank\n",
+      kFp8Multiple);
 }
 
 std::string Frozen(const pb::Plan& plan) {
@@ -219,6 +235,7 @@ std::string Summarise(const pb::Plan& plan) {
     text += fmt::format("  experts {}\n", Experts(plan));
     text += fmt::format("          {} parameters are active for a token\n",
                         FormatCount(static_cast<int64_t>(training.active_parameters())));
+    text += ExpertsLeftInBf16(plan);
   }
   text += Frozen(plan) + Fallbacks(plan);
   text += fmt::format("  memory  {} arena + {} reserve, of {}{}\n", Bytes(fullest.arena_bytes()),

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "compiler/compile.h"
+#include "compiler/config/fp8_experts.h"
 #include "compiler/config/run_length.h"
 #include "compiler/config/stack.h"
 #include "compiler/cost/memory.h"
@@ -157,7 +158,8 @@ class Search {
 
   std::optional<Config> Load(const Layout& layout) const {
     std::optional<Config> config = LoadVariant(stack_, OverridesFor(layout, spec_));
-    if (!config || !KeepsBatches(config->spec)) return std::nullopt;
+    if (!config || !KeepsBatches(config->spec) || HasFp8Experts(config->spec) != HasFp8Experts(spec_))
+      return std::nullopt;
     return config;
   }
 

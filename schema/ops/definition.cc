@@ -50,6 +50,8 @@ void CheckOp(const pb::Plan& plan, const pb::Program& program, const pb::Op& op)
   const definitions::Checker checker(plan, program, op);
   if (TraitsOf(op).execution == Execution::kCompilerOnly)
     checker.Refuse(fmt::format("is a {}, which only the compiler knows", KindName(op)));
+  // Our own draw their tiles from one counter, so no two may run at once.
+  if (IsGemm(TraitsOf(op).cost) && op.stream() != 0) checker.Refuse("is a GEMM outside the main stream");
   for (const OperandField& field : OperandFields(op)) {
     const TensorId id = GetOperand(op, field.descriptor);
     if (id == kNoTensor && field.may_omit) continue;

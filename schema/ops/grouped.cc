@@ -1,6 +1,7 @@
 // The experts' GEMMs, alone and fused with SwiGLU.
 
 #include "schema/fp8_blocks.h"
+#include "schema/fp8_scale.h"
 #include "schema/fused_gemm.h"
 #include "schema/kernel_limits.h"
 #include "schema/ops/casts.h"
@@ -106,24 +107,23 @@ Sizes GemmSizes(const pb::GroupedGemm& op, const Context& c, const OpWork& work)
           .bytes = work.bytes};
 }
 
-std::string LayerReason(const GroupedLayer& layer, const Context& c) {
+// `vector` is a further operand that the kernel loads in wide pieces.
+std::string LayerReason(const GroupedLayer& layer, TensorId vector, const Context& c) {
   const auto [inputs, outputs, matrices, bias] = layer;
   const pb::DType type = c[inputs.values].dtype;
-  const int multiple = IsFp8(type) ? 16 : 8;
+  const int64_t multiple = IsFp8(type) ? kFp8Multiple : 8;
   return FirstReason(
       {Unless(type != pb::F32, "grouped GEMMs take bf16 or fp16, not fp32"),
        Unless(Divides(multiple, inputs.Width(c)) && Divides(multiple, outputs.Width(c)),
               "grouped GEMMs take widths that are multiples of {}, not {} and {}", multiple, inputs.Width(c),
               outputs.Width(c)),
-       Unless(c.AreAligned({inputs.values, outputs.values, matrices, bias}),
+       Unless(c.AreAligned({inputs.values, outputs.values, matrices, vector}),
               "grouped GEMMs take tensors that start at a multiple of {} bytes", gpu::kOperandAlignment)});
 }
 
 // The bias's gradient is summed by a kernel of its own, which takes any address.
 std::string WeightGradientReason(const pb::GroupedWeightGradient& op, const Context& c) {
-  GroupedLayer layer = LayerOf(op);
-  layer.bias = op.x_scale();
-  return LayerReason(layer, c);
+  return LayerReason(LayerOf(op), op.x_scale(), c);
 }
 
 // fp32 copies of one expert's operands, which may have all the rows, and as much slack.
@@ -153,7 +153,7 @@ constexpr auto kFusedSizes = [](const auto& op, const Context& c, const OpWork& 
 };
 
 constexpr auto kFusedReason = [](const auto& op, const Context& c) {
-  return LayerReason(LayerOf(GemmOf(op)), c);
+  return LayerReason(LayerOf(GemmOf(op)), kNoTensor, c);
 };
 
 constexpr auto kFusedCopies = [](const auto& op, const Context& c) {
@@ -176,7 +176,9 @@ constinit const Definition<pb::GroupedGemm> kGroupedGemmOp = {
                           {op.fast_accumulation(), "fast_sums"},
                           {op.scaling() != pb::PER_TENSOR, "blockwise"}});
         },
-    .support = {[](const pb::GroupedGemm& op, const Context& c) { return LayerReason(LayerOf(op), c); },
+    .support = {[](const pb::GroupedGemm& op, const Context& c) {
+                  return LayerReason(LayerOf(op), op.bias(), c);
+                },
                 [](const pb::GroupedGemm& op, const Context& c) { return OneExpertsCopies(LayerOf(op), c); }},
 };
 

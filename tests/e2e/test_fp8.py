@@ -263,3 +263,15 @@ def test_kept_casts_cost_two_bytes_a_weight_and_are_offered_up():
     assert remade["arena_bytes"] < explain("llama2-7b")["memory"]["arena_bytes"]
     tight = f"--set=cluster.gpu_memory_gib={(kept['arena_bytes'] + kept['reserve_bytes']) / 2**30 - 1}"
     assert "`--set train.keep_fp8_weights=false` fits" in run("mplan", "check", *fp8, tight, status=1).stderr
+
+
+def test_experts_that_stay_in_bf16_are_named_and_tune_never_causes_that(tmp_path):
+    settings = FP8 | EXPERTS | {"model.ffn_hidden": 48, "cluster.gpus_per_node": 2}
+    config = write_config(tmp_path, settings)
+    said = "they compute in bf16"
+    assert said not in run("mplan", "explain", config).stdout
+    for change in ("cluster.gpu_arch=ada", "parallel.tensor=2"):
+        assert said in run("mplan", "explain", config, "--set", change).stdout
+    for width, splits in [(48, False), (64, True)]:
+        layouts = run("mplan", "tune", config, f"--set=model.ffn_hidden={width}", "--top", 500).stdout
+        assert ("expert tensor 2" in layouts) == splits

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "compiler/config/fp8_experts.h"
 #include "compiler/ops/ops.h"
 #include "compiler/passes/passes.h"
 #include "schema/fp8_blocks.h"
@@ -107,13 +108,6 @@ TensorId NewTransposedWeight(Module& module, const std::string& name, const Fp8L
   return NewTranspose(module, name, cast, layer.matrices, kind);
 }
 
-// Only Hopper has grouped GEMMs in FP8.
-bool ExpertsCanBeFp8(const Module& module) {
-  const Spec& spec = module.spec;
-  return module.plan.target().architecture() == pb::Target::HOPPER &&
-         spec.model.ffn_hidden / spec.parallel.expert_tensor % kFp8Multiple == 0;
-}
-
 }  // namespace
 
 // The embedding, the output head and routers stay in bf16. Layers are numbered as the model declares them,
@@ -121,7 +115,7 @@ bool ExpertsCanBeFp8(const Module& module) {
 Fp8Layers DeclareFp8Layers(Module& module) {
   std::vector<const Weight*> weights;
   for (const Weight::Role role : {Weight::Role::kLinear, Weight::Role::kExperts}) {
-    if (role == Weight::Role::kExperts && !ExpertsCanBeFp8(module)) break;
+    if (role == Weight::Role::kExperts && !HasFp8Experts(module.spec)) break;
     for (const Weight& weight : module.weights) {
       if (weight.role == role) weights.push_back(&weight);
     }
