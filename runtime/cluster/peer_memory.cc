@@ -31,7 +31,9 @@ void CheckPeerMemory(const Rank& rank, pb::Axis axis, Device& device, Collective
   std::mt19937 random(rank.index());
   const std::unique_ptr<Fence> done = device.MakeFence();
   // The first round sets the copy engines up, which a graph could not. A run's gathers are all in graphs.
-  for (const bool as_graph : {false, true}) {
+  // The second is needed too. NCCL's flags count the rounds outside graphs, and in a graph a 1 says that a
+  // peer is ready: after one round, every later gather would write to peers that still use the memory.
+  for (const bool as_graph : {false, false, true}) {
     std::generate_n(host, part, [&random] { return static_cast<std::byte>(random()); });
     for (const View input : {own, share}) device.Copy(input.data, host, part);
     const std::function<void()> gather = device.Sequence({{.kernel = plain}, {.kernel = copied}}, as_graph);
