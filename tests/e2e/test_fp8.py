@@ -33,7 +33,7 @@ FP8 = TINY_LLAMA | {
 # through a dozen of each.
 NOISE = 0.2
 
-# Several blocks each way, the last of them ragged. Each token takes both experts, so no noise changes a choice.
+# Several blocks each way, the last ragged. Each token takes both experts, so no noise changes a choice.
 EXPERTS = {
     "model.layers": 2,
     "model.hidden": 144,

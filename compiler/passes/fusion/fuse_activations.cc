@@ -64,7 +64,7 @@ void Absorb(pb::Op& gemm, const pb::Activation& activation) {
   auto op = FusedGroups<pb::GroupedSwigluGemm>(gemm.grouped_gemm(), activation);
   op.set_x(gemm.grouped_gemm().x());
   op.set_out(activation.out());
-  *gemm.mutable_grouped_swiglu_gemm() = op;
+  *gemm.mutable_grouped_swiglu_gemm() = std::move(op);
 }
 
 void Absorb(pb::Op& gemm, const pb::ActivationBackward& activation) {
@@ -77,7 +77,7 @@ void Absorb(pb::Op& gemm, const pb::ActivationBackward& activation) {
   op.set_d_out(activation.d_out());
   op.set_d_projected(activation.d_x());
   op.set_d_row_weights(activation.d_row_weights());
-  *gemm.mutable_grouped_swiglu_gemm_backward() = op;
+  *gemm.mutable_grouped_swiglu_gemm_backward() = std::move(op);
 }
 
 // The gradient's GEMM moves down to the activation, which may only then overwrite its input: a
