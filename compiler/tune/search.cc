@@ -92,11 +92,12 @@ class Search {
     });
   }
 
-  // Each round leaves half of the remaining time for compiling. Mostly the first measures all families.
+  // Each round measures for a third of the remaining time, since its bounds take about as long again, and the
+  // rest is for compiling. Mostly the first measures all families.
   SearchResult Run() && {
     while (!unmeasured_.empty() && !IsOver()) {
       const Clock::time_point now = Clock::now();
-      MeasureUntil(now + (options_.deadline - now) / 2);
+      MeasureUntil(now + (options_.deadline - now) / 3);
       CompileTheBest();
     }
     return std::move(result_);
