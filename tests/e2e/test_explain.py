@@ -348,7 +348,8 @@ def test_activations_are_split_into_their_largest_parts():
     # Each layer's input, and the final norm's.
     assert 5 * 2 * tokens * hidden <= memory["kept_bytes"] < 6.1 * 2 * tokens * hidden
     assert memory["expert_scratch_bytes"] == 0
-    plain |= {"parallel.expert_dispatch": "all-to-all"}
+    # With one choice, even two ranks receive more rows than they send, so the same op has the peak in all.
+    plain |= {"parallel.expert_dispatch": "all-to-all", "model.moe.top_k": 1, "model.moe.softmax": "before"}
     memories = [predict(plain | {"model.moe.experts": n, "parallel.expert": n})["memory"] for n in (2, 4, 8)]
     two, four, eight = (each["expert_scratch_bytes"] for each in memories)
     # Beside its own tokens, a rank has room for every other's. The rest is a few counts.
