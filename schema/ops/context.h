@@ -111,4 +111,7 @@ struct FlavourWord {
 // The words that apply, joined by "+", or "plain".
 std::string Flavour(std::initializer_list<FlavourWord> words);
 
+// Of an op on rows that are sorted by expert.
+double Groups(const auto& op, const Context& c) { return c[op.offsets()].cols - 1; }
+
 }  // namespace mplan::definitions

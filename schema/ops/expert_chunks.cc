@@ -10,8 +10,6 @@
 namespace mplan::definitions {
 namespace {
 
-double Groups(const auto& op, const Context& c) { return c[op.offsets()].cols - 1; }
-
 // What the tokens are once they have been widened.
 Dims TokensOf(const auto& op, const Context& c) {
   return {c[op.in_matrices()].dtype, c[op.x()].rows, c[op.x()].cols};

@@ -10,8 +10,6 @@
 namespace mplan::definitions {
 namespace {
 
-double Groups(const auto& op, const Context& c) { return c[op.offsets()].cols - 1; }
-
 // An operand with a row for each sorted row. With `tokens`, it has one for each token instead.
 struct Sorted {
   TensorId values = kNoTensor;

@@ -137,6 +137,8 @@ Fp8Layers DeclareFp8Layers(Module& module) {
   return layers;
 }
 
+bool Caster::IsBlockwise() const { return HasBlocks(b_.module()); }
+
 TensorId Caster::Tokens(TensorId x, const Fp8Layer& layer, Fp8Role role) {
   b_.Named(name_ + (role == Fp8Role::kInput ? ".input" : ".gradient"));
   const TensorId out = NewCast(b_.module(), b_.name(), x, layer, role);

@@ -25,13 +25,13 @@ using Fp8Layers = std::unordered_map<TensorId, Fp8Layer>;
 // Also declares what the layers keep: their weights' casts, and delayed scales with their update.
 Fp8Layers DeclareFp8Layers(Module& module);
 
-// Appends casts, named after the builder's name. Each result's type has its scale.
+// Appends casts, named after the op that they are `For`. Each result's type has its scale.
 class Caster {
  public:
   Caster(Builder& b, bool training) : b_(b), training_(training) {}
 
   void For(std::string name) { name_ = std::move(name); }
-  bool IsBlockwise() const { return b_.module().spec.train.fp8_recipe == Fp8Recipe::kBlockwise; }
+  bool IsBlockwise() const;
 
   TensorId Tokens(TensorId x, const Fp8Layer& layer, Fp8Role role);
   TensorId Weight(const Fp8Layer& layer);

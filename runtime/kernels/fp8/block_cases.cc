@@ -5,18 +5,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/kernels/fp8/cases.h"
 #include "schema/casts.h"
 #include "schema/fp8_blocks.h"
 #include "schema/workspace.h"
 
 namespace mplan {
 namespace {
-
-TensorId Scalar(Case& c, float value) {
-  const TensorId id = c.Poisoned(pb::F32, {1, 1});
-  c.Set(id, 0, 0, value);
-  return id;
-}
 
 // A few large values give neighbouring blocks different scales.
 TensorId WithSpikes(Case& c, TensorId id, int64_t rows) {

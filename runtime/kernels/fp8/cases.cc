@@ -16,12 +16,6 @@
 namespace mplan {
 namespace {
 
-TensorId Scalar(Case& c, float value) {
-  const TensorId id = c.Poisoned(pb::F32, {1, 1});
-  c.Set(id, 0, 0, value);
-  return id;
-}
-
 // At these scales, a few of a standard normal's values saturate.
 void SetScale(Case& c, auto& op, pb::DType format) {
   op.set_scale(Scalar(c, format == pb::E4M3 ? 0x1p-7F : 0x1p-14F));
@@ -45,6 +39,12 @@ FusedCast FuseInBothLayouts(Case& c, auto& op, pb::DType format) {
 }
 
 }  // namespace
+
+TensorId Scalar(Case& c, float value) {
+  const TensorId id = c.Poisoned(pb::F32, {1, 1});
+  c.Set(id, 0, 0, value);
+  return id;
+}
 
 pb::Quantize& AddQuantize(Case& c, TensorId x, pb::DType format, Layouts layouts) {
   pb::Quantize& op = *c.AddOp().mutable_quantize();

@@ -10,6 +10,9 @@ struct Layouts {
   bool transposed = true;
 };
 
+// One f32: a delayed scale, or an amax.
+TensorId Scalar(Case& c, float value);
+
 pb::Quantize& AddQuantize(Case& c, TensorId x, pb::DType format, Layouts layouts = {});
 pb::Transpose& AddTranspose(Case& c, Shape shape);
 
