@@ -122,11 +122,11 @@ void RehearsePhase(const RunOptions& options, pb::Plan phase) {
   capture.Start(*chosen.device, peers.get(), /*control_store=*/nullptr);
   std::optional<Profiler> profiler;
   if (options.profile) profiler.emplace(rank, *chosen.device);
-  const Executor executor(rank, *chosen.device, peers.get(), /*progress=*/nullptr,
-                          profiler ? &*profiler : nullptr, capture.recorder());
+  Progress progress;  // Its marks take time, as in a run.
+  const Executor executor(rank, *chosen.device, peers.get(), &progress, profiler ? &*profiler : nullptr,
+                          capture.recorder());
   PrintFallbacks(executor);
   Agreement alone;
-  Progress progress;
   JobState job;
   Train({.rank = rank,
          .device = *chosen.device,

@@ -1,4 +1,4 @@
-mplan_library(mrun_device SOURCES cpu_device.cc shuffled_streams.cc PUBLIC mrun_kernels PRIVATE mrun_reference)
+mplan_library(mrun_device SOURCES cpu_device.cc graph_cuts.cc shuffled_streams.cc PUBLIC mrun_kernels PRIVATE mrun_reference)
 if(MPLAN_CUDA)
   target_sources(mrun_device PRIVATE gpu_device.cc gpu_sequence.cc)
   target_link_libraries(mrun_device PRIVATE mrun_cuda)

@@ -83,6 +83,8 @@ class Device {
   virtual void Post(uint64_t* word, uint64_t value, Stream stream) = 0;
   // Likewise, a stamp with the device's time.
   virtual void Append(const StampLog& log, uint64_t label, Stream stream) = 0;
+  // Likewise, a wait that lets a collective which has just become ready take its processors.
+  virtual void GiveWay(Stream /*stream*/) {}
   // Enqueues what a Checksum op does.
   virtual void AddChecksum(View x, uint64_t* out) = 0;
   virtual std::unique_ptr<Fence> MakeFence() = 0;

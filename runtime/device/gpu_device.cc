@@ -132,10 +132,10 @@ class Gpu final : public Device {
   Kernel Bind(const pb::Op& op, const Binding& binding) override { return binder_.Bind(op, binding); }
 
   std::function<void()> Sequence(std::vector<StreamedKernel> kernels, bool as_graph) override {
-    return gpu::MakeSequence(std::move(kernels), as_graph, streams_);
+    return gpu::MakeSequence(std::move(kernels), as_graph, streams_, side_streams_);
   }
 
-  std::unique_ptr<SideStream> MakeSideStream() override { return gpu::MakeSideStream(main_); }
+  std::unique_ptr<SideStream> MakeSideStream() override { return side_streams_.Make(main_); }
 
   Stream MainStream() const override { return main_; }
 
@@ -153,6 +153,8 @@ class Gpu final : public Device {
   void Append(const StampLog& log, uint64_t label, Stream stream) override {
     gpu::Launch(gpu::StampArgs{.log = log, .label = label}, static_cast<cudaStream_t>(stream));
   }
+
+  void GiveWay(Stream stream) override { gpu::Pause(static_cast<cudaStream_t>(stream)); }
 
   void AddChecksum(View x, uint64_t* out) override {
     gpu::Launch(gpu::ChecksumArgs{.x = gpu::ToMatrix(x), .out = out}, main_);
@@ -184,6 +186,7 @@ class Gpu final : public Device {
   std::string name_;
   gpu::Streams streams_;
   cudaStream_t main_;
+  gpu::SideStreams side_streams_;
   gpu::Streams copy_streams_;  // Only its first is used.
   gpu::Event ready_ = gpu::MakeEvent(cudaEventDisableTiming);
   gpu::Event copied_ = gpu::MakeEvent(cudaEventDisableTiming);

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 
+#include "runtime/device/graph_cuts.h"
 #include "support/error.h"
 
 namespace mplan::gpu {
@@ -102,9 +103,20 @@ class StreamedRun {
   Event fork_;
 };
 
+}  // namespace
+
 class GpuSideStream final : public SideStream {
  public:
-  explicit GpuSideStream(cudaStream_t main) : main_(main), stream_(own_[1]) {}
+  GpuSideStream(cudaStream_t main, SideStreams& all) : all_(all), main_(main), stream_(own_[1]) {
+    all_.alive_.insert(this);
+  }
+  ~GpuSideStream() override { all_.alive_.erase(this); }
+  GpuSideStream(const GpuSideStream&) = delete;
+  GpuSideStream& operator=(const GpuSideStream&) = delete;
+
+  void KeepQueue() const {
+    if (!unawaited_.empty()) Record(in_use_, stream_);
+  }
 
   void Enqueue(const Kernel& kernel) override {
     Record(ready_, main_);
@@ -123,18 +135,22 @@ class GpuSideStream final : public SideStream {
   }
 
  private:
+  SideStreams& all_;
   cudaStream_t main_;
   Streams own_;
   cudaStream_t stream_;
   Event ready_ = MakeEvent(cudaEventDisableTiming);
+  Event in_use_ = MakeEvent(cudaEventDefault);  // It takes the time, so each record passes through the queue.
   std::deque<Event> unawaited_;
   std::vector<Event> spare_;
 };
 
-}  // namespace
+std::unique_ptr<SideStream> SideStreams::Make(cudaStream_t main) {
+  return std::make_unique<GpuSideStream>(main, *this);
+}
 
-std::unique_ptr<SideStream> MakeSideStream(cudaStream_t main) {
-  return std::make_unique<GpuSideStream>(main);
+void SideStreams::KeepQueues() const {
+  for (const GpuSideStream* side : alive_) side->KeepQueue();
 }
 
 cudaStream_t Streams::operator[](int index) {
@@ -150,25 +166,36 @@ cudaStream_t Streams::operator[](int index) {
   return streams_.at(index).get();
 }
 
-std::function<void()> MakeSequence(std::vector<StreamedKernel> kernels, bool as_graph, Streams& streams) {
+std::function<void()> MakeSequence(std::vector<StreamedKernel> kernels, bool as_graph, Streams& streams,
+                                   const SideStreams& sides) {
   const std::string block = kernels.empty() ? "" : kernels.front().block;
-  const auto run = std::make_shared<const StreamedRun>(std::move(kernels), streams);
   if (!as_graph) {
-    return [run, block] {
+    return [run = std::make_shared<const StreamedRun>(std::move(kernels), streams), block] {
       const Range range(block);
       run->Enqueue();
     };
   }
 
-  cudaGraphExec_t instance = nullptr;
-  Check(cudaGraphInstantiate(&instance, run->Capture().get(), cudaGraphInstantiateFlagUseNodePriority),
-        "build a graph");
-  const std::shared_ptr<CUgraphExec_st> graph(instance, cudaGraphExecDestroy);
-  // Otherwise the first replay would allocate.
-  Check(cudaGraphUpload(instance, streams[0]), "upload a graph");
-  return [run, graph, block, stream = streams[0]] {
+  struct Piece {
+    std::shared_ptr<const StreamedRun> run;
+    std::shared_ptr<CUgraphExec_st> graph;
+  };
+  std::vector<Piece> pieces;
+  for (std::vector<StreamedKernel>& piece : CutIntoGraphs(std::move(kernels))) {
+    const auto run = std::make_shared<const StreamedRun>(std::move(piece), streams);
+    cudaGraphExec_t instance = nullptr;
+    Check(cudaGraphInstantiate(&instance, run->Capture().get(), cudaGraphInstantiateFlagUseNodePriority),
+          "build a graph");
+    pieces.push_back({run, {instance, cudaGraphExecDestroy}});
+    // Otherwise the first replay would allocate.
+    Check(cudaGraphUpload(instance, streams[0]), "upload a graph");
+  }
+  return [pieces, block, &sides, stream = streams[0]] {
     const Range range(block);
-    Check(cudaGraphLaunch(graph.get(), stream), "replay a graph");
+    for (const Piece& piece : pieces) {
+      sides.KeepQueues();
+      Check(cudaGraphLaunch(piece.graph.get(), stream), "replay a graph");
+    }
   };
 }
 

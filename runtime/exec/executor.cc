@@ -45,6 +45,21 @@ Kernel IdleLike(const Kernel& neighbour) {
   return {.launch = [](Stream) {}, .capturable = neighbour.capturable};
 }
 
+// A GEMM keeps every SM that it gets until it ends. Side by side, it beat the collective to them half the
+// time.
+bool RacesForProcessors(const pb::Op& before, const pb::Op& op) {
+  const CostClass cost = TraitsOf(op).cost;
+  return before.stream() != 0 && before.has_collective() && !before.collective().by_copy_engines() &&
+         op.stream() == 0 && (IsGemm(cost) || IsAttention(cost));
+}
+
+void GiveWay(Device& device, Kernel& kernel) {
+  kernel.launch = [&device, launch = kernel.launch](Stream stream) {
+    device.GiveWay(stream);
+    launch(stream);
+  };
+}
+
 }  // namespace
 
 Executor::Executor(const Rank& rank, Device& device, Collectives* collectives, Progress* progress,
@@ -178,6 +193,7 @@ std::vector<Executor::Work> Executor::BindBlocks(std::span<const Call> calls,
     if (profiler_ != nullptr && !is_off)
       profiler_->Watch(Describe(block, op, next.stream, binding.accumulate), next.kernel);
     if (progress_ != nullptr && !is_off) AddMarks(op, next.kernel);
+    if (index > 0 && RacesForProcessors(*ops[index - 1].op, op)) GiveWay(device_, next.kernel);
     if (!run.empty() && run.front().kernel.capturable != next.kernel.capturable) finish_run();
     const int run_start = index - static_cast<int>(run.size());
     for (const int awaited : ops[index].after) {

@@ -18,7 +18,18 @@ __global__ void StampKernel(StampArgs args) {
   if (index < args.log.capacity) args.log.stamps[index] = {now, args.label};
 }
 
+__global__ void PauseKernel() {
+  constexpr uint64_t kNanoseconds = 8000;
+  for (const uint64_t start = Nanoseconds(); Nanoseconds() - start < kNanoseconds;) __nanosleep(200);
+}
+
 }  // namespace
+
+// Not through Run: neither it nor the kernel after it may start early.
+void Pause(cudaStream_t stream) {
+  PauseKernel<<<1, 1, 0, stream>>>();
+  Check(cudaGetLastError(), "launch a kernel");
+}
 
 bool HasKernelsForGpu() {
   cudaFuncAttributes code;

@@ -17,6 +17,9 @@ struct PostArgs {
 void Launch(const PostArgs& args, cudaStream_t stream);
 void PostWithoutKernel(const PostArgs& args, cudaStream_t stream);
 
+// Holds the stream for about as long as a kernel on another one takes to start.
+void Pause(cudaStream_t stream);
+
 struct StampArgs {
   StampLog log;
   uint64_t label;
