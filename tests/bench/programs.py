@@ -15,7 +15,6 @@ HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("MPLAN_BUILD_DIR", HERE.parents[1] / "build"))
 BIN = BUILD / "bin"
 WORKLOADS = {path.stem: path for path in sorted(HERE.glob("workloads/*.toml"))}
-# As torch_baseline.py has.
 WARM_UP_STEPS = 2
 # On synthetic tokens, a router that learns soon leaves experts idle, which changes the time of a step.
 FROZEN_ROUTER = "optimizer.lr=1e-8"

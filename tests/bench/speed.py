@@ -1,8 +1,12 @@
 #!/usr/bin/env python3
-"""Trains each workload with mrun and with its peers, in turn on one GPU, and prints the ratios."""
+"""Trains each workload with mrun and with its peers, in turn on one GPU and at the same precision.
+
+It prints a JSON line for each, and then a table. The status is 1 if a run failed.
+"""
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -23,6 +27,14 @@ from programs import (
 )
 
 GIB = 2**30
+# With smaller micro-batches, Megatron waits for the host.
+MICRO_BATCHES = {"qwen3-30b-4l": 16, "moe-16e": 32, "deepseek-v3-2l": 4, "gpt-oss-20b-2l": 8}
+# PyTorch is fastest on these with CUDA graphs, and on the others without.
+GRAPHED = ("llama-1b", "moe-16e")
+WITHOUT_PEERS = ("qwen3.5-35b-4l",)
+# The whole 7B needs an H200.
+USUAL = [workload for workload in WORKLOADS if workload != "llama2-7b"]
+WITH_EXPERTS = (*MICRO_BATCHES, *WITHOUT_PEERS)
 
 
 def train(plan: Path, metrics: Path) -> float:
@@ -72,13 +84,18 @@ def run_ours(workload: str, steps: int, micro_batch: int | None, overrides: list
     }
 
 
-def run_baseline(workload: str, mode: str, steps: int, micro_batch: int | None) -> Record:
-    cut = ["--micro-batch", micro_batch] if micro_batch else []
-    script = ["torch_baseline.py", "--mode", mode, "--steps", str(steps)]
-    if mode == "megatron":
-        script = ["megatron_baseline.py"]
-    output = output_of(sys.executable, HERE / script[0], workload, *script[1:], *cut)
-    return {**json.loads(output.splitlines()[-1]), "mode": mode}
+def run_peer(workload: str, peer: str, precision: str, steps: int, micro_batch: int | None) -> Record:
+    options = [f"--steps={steps}", *["--fp8"] * (precision == "fp8")]
+    if micro_batch:
+        options.append(f"--micro-batch={micro_batch}")
+    if peer == "torch":
+        options.append(f"--mode={'graph' if workload in GRAPHED else 'compile'}")
+    command = [sys.executable, str(HERE / f"{peer}_baseline.py"), workload, *options]
+    record: Record = json.loads(output_of(*command).splitlines()[-1])
+    # A GPU is faster on NaNs.
+    if not math.isfinite(record["loss"]):
+        raise subprocess.CalledProcessError(1, command)
+    return record
 
 
 def attempt(run: Callable[..., Record], *arguments: object) -> list[Record]:
@@ -90,53 +107,61 @@ def attempt(run: Callable[..., Record], *arguments: object) -> list[Record]:
         return []
 
 
-def compare(workload: str, args: argparse.Namespace) -> bool:
-    """Prints a line for each variant, and returns whether every run succeeded."""
-    variants = [args.set, *(args.set + variant.split() for variant in args.variant)]
-    size = (args.steps, args.micro_batch)
-    # Before and after the baseline, since a card slows as it warms. The slower run counts.
-    runs = [attempt(run_ours, workload, *size, variant) for variant in variants]
-    theirs = [record for mode in args.modes for record in attempt(run_baseline, workload, mode, *size)]
-    for variant, ours in zip(variants, runs, strict=True):
-        result: Record = {"workload": workload, "set": variant, "mrun": ours, "baseline": theirs}
-        if ours and theirs:
-            ours.extend(attempt(run_ours, workload, *size, variant))
-        if len(ours) == 2 and len(theirs) == len(args.modes):
-            slowest = min(record["tokens_per_s"] for record in ours)
-            result["ratios"] = {
-                record["mode"]: round(slowest / record["tokens_per_s"], 3) for record in theirs
-            }
-        print(json.dumps(result), flush=True)
-    return len(theirs) == len(args.modes) and all(len(ours) == (2 if theirs else 1) for ours in runs)
+def compare(workload: str, precision: str, args: argparse.Namespace) -> Record:
+    # torchao leaves the experts in bf16.
+    lacks = {"torch"} if precision == "fp8" and workload in WITH_EXPERTS else set()
+    peers = [peer for peer in args.peers if peer not in lacks and workload not in WITHOUT_PEERS]
+    size = (args.steps, args.micro_batch or MICRO_BATCHES.get(workload))
+    settings = [f"train.precision={precision}", *args.set]
+    # Before and after the peers, since a card slows as it warms. The slower run counts.
+    ours = attempt(run_ours, workload, *size, settings)
+    theirs = {
+        peer: record for peer in peers for record in attempt(run_peer, workload, peer, precision, *size)
+    }
+    if ours and theirs:
+        ours += attempt(run_ours, workload, *size, settings)
+    is_whole = len(theirs) == len(peers) and len(ours) == (2 if peers else 1)
+    result = {"workload": workload, "precision": precision, "mrun": ours, "peers": theirs, "whole": is_whole}
+    print(json.dumps(result), flush=True)
+    return result
+
+
+def print_table(results: list[Record]) -> None:
+    print(f"\n{'':<30}{'tokens/s':>10}{'GiB':>7}   over each peer, and its GiB")
+    for result in results:
+        print(f"{result['workload']:<25}{result['precision']:<5}", end="")
+        if result["mrun"]:
+            ours = min(result["mrun"], key=lambda record: int(record["tokens_per_s"]))
+            print(f"{ours['tokens_per_s']:>10,}{ours['in_use_gib']:>7.1f}", end="")
+            for peer, theirs in result["peers"].items():
+                ratio = ours["tokens_per_s"] / theirs["tokens_per_s"]
+                print(f"   {peer} {ratio:.3f}x {theirs['in_use_gib']:.1f}", end="")
+        print("" if result["whole"] else "   a run failed")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(USUAL)}")
+    peers, precisions = ["megatron", "torch"], ["bf16", "fp8"]
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="with none, mrun runs alone")
+    parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--micro-batch", type=int, help="cut the same global batch differently, on all sides")
     parser.add_argument(
-        "--modes",
-        nargs="*",
-        choices=["eager", "compile", "graph", "megatron"],
-        default=["compile", "graph"],
-        help="the peers: PyTorch in one of its modes, or Megatron; with none, mrun runs alone",
-    )
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument(
-        "--micro-batch", type=int, help="cut the same global batch differently, on both sides"
-    )
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="change our side's config"
-    )
-    parser.add_argument(
-        "--variant",
-        action="append",
-        default=[],
-        metavar="'KEY=VALUE ...'",
-        help="also run our side with these changes, against the same run of the baseline",
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change mrun's config"
     )
     args = parser.parse_args()
-    succeeded = [compare(workload, args) for workload in args.workloads]
-    sys.exit(0 if all(succeeded) else 1)
+    for workload in set(args.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload `{workload}`")
+    mib = output_of("nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    args.set.insert(0, f"cluster.gpu_memory_gib={int(mib) / 1024:.1f}")
+    results = [
+        compare(workload, precision, args)
+        for workload in args.workloads or USUAL
+        for precision in args.precisions
+    ]
+    print_table(results)
+    sys.exit(0 if all(result["whole"] for result in results) else 1)
 
 
 if __name__ == "__main__":
