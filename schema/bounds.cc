@@ -206,6 +206,11 @@ void CheckBucket(const pb::Plan& plan, const pb::Program& program, int index) {
                 (IsFullySharded(program, bucket) || Real(held) == length),
             "the optimizer state of {} has another size", what);
   }
+  for (const TensorId id : SavedTensors(bucket)) {
+    Require(TensorAt(program, id, what).dtype() != pb::I16 ||
+                (id == bucket.master() && TensorAt(program, bucket.weights(), what).dtype() == pb::BF16),
+            "only the master of bf16 weights may be i16, in {}", what);
+  }
   // A checkpoint stores "NAME/PARAMETER", and the master weights as "weights".
   std::set<std::string_view> names = {"", "weights"};
   for (const pb::State& state : bucket.state()) {

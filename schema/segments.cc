@@ -21,7 +21,7 @@ int64_t Copies(const pb::Plan& plan, const pb::Bucket& bucket) {
 int64_t SavedBytesPerElement(const pb::Program& program, const pb::Bucket& bucket) {
   int64_t bytes = 0;
   for (const TensorId id : SavedTensors(bucket))
-    bytes += ElementBytes(program.tensors(static_cast<int>(id)).dtype());
+    bytes += ElementBytes(SavedType(program.tensors(static_cast<int>(id)).dtype()));
   return bytes;
 }
 

@@ -52,6 +52,9 @@ inline std::vector<TensorId> SavedTensors(const pb::Bucket& bucket) {
   return tensors;
 }
 
+// In a checkpoint, a master in i16 is joined with its weights.
+inline pb::DType SavedType(pb::DType held) { return held == pb::I16 ? pb::F32 : held; }
+
 // With FSDP (ZeRO-3), a bucket's weights and gradients are only this rank's shard, as its master weights are.
 inline bool IsFullySharded(const pb::Program& program, const pb::Bucket& bucket) {
   return bucket.shard_axis() != pb::AXIS_NONE &&

@@ -12,8 +12,15 @@ struct DTypeFacts {
   int64_t bytes;
 };
 
-constexpr std::array<DTypeFacts, pb::DType_ARRAYSIZE> kDTypes = {
-    {{"u8", 1}, {"fp32", 4}, {"bf16", 2}, {"fp16", 2}, {"i32", 4}, {"i64", 8}, {"e4m3", 1}, {"e5m2", 1}}};
+constexpr std::array<DTypeFacts, pb::DType_ARRAYSIZE> kDTypes = {{{"u8", 1},
+                                                                  {"fp32", 4},
+                                                                  {"bf16", 2},
+                                                                  {"fp16", 2},
+                                                                  {"i32", 4},
+                                                                  {"i64", 8},
+                                                                  {"e4m3", 1},
+                                                                  {"e5m2", 1},
+                                                                  {"i16", 2}}};
 
 }  // namespace
 

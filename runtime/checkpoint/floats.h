@@ -8,7 +8,7 @@
 
 namespace mplan {
 
-// Rounds to the nearest, ties to even, as the kernels do.
+// Rounds to the nearest, ties to even, as PyTorch does.
 void Narrow(std::span<const float> values, pb::DType dtype, std::byte* out);
 void Widen(const std::byte* values, pb::DType dtype, std::span<float> out);
 

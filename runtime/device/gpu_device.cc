@@ -8,7 +8,7 @@
 #include "runtime/kernels/cuda/binder.h"
 #include "runtime/kernels/cuda/marks.h"
 #include "runtime/kernels/device_error.h"
-#include "runtime/kernels/sums/kernels.h"
+#include "runtime/kernels/sums/bind.h"
 #include "support/error.h"
 #include "support/units.h"
 
@@ -156,9 +156,7 @@ class Gpu final : public Device {
 
   void GiveWay(Stream stream) override { gpu::Pause(static_cast<cudaStream_t>(stream)); }
 
-  void AddChecksum(View x, uint64_t* out) override {
-    gpu::Launch(gpu::ChecksumArgs{.x = gpu::ToMatrix(x), .out = out}, main_);
-  }
+  void AddChecksum(View x, uint64_t* out) override { gpu::BindChecksum(x, out).launch(main_); }
 
   std::unique_ptr<Fence> MakeFence() override { return std::make_unique<GpuFence>(main_); }
   void Synchronize() override { Check(cudaStreamSynchronize(main_), "run the queued work"); }

@@ -18,4 +18,9 @@ MPLAN_PORTABLE uint64_t ChecksumTerm(float value, int64_t column) {
   return uint64_t{bits} * (2 * static_cast<uint32_t>(column) + 1);
 }
 
+// The terms of a bf16 weight and of its remainder (split_master.h) add up to that of their master.
+MPLAN_PORTABLE uint64_t RemainderTerm(int16_t remainder, int64_t column) {
+  return static_cast<uint64_t>(int64_t{remainder}) * (2 * static_cast<uint32_t>(column) + 1);
+}
+
 }  // namespace mplan

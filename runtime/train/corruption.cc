@@ -8,6 +8,7 @@
 #include "runtime/kernels/checksum.h"
 #include "runtime/kernels/device_error.h"
 #include "runtime/kernels/update_rule.h"
+#include "runtime/train/model_state.h"
 #include "schema/checksums.h"
 #include "schema/state.h"
 
@@ -41,6 +42,11 @@ uint64_t KnownProductChecksum(int64_t size) {
 std::string DescribeBucket(const pb::Plan& plan, const pb::Bucket& bucket) {
   const std::string& first = plan.parameters(static_cast<int>(bucket.pieces(0).parameter())).name();
   return fmt::format("the bucket that starts with `{}`", first);
+}
+
+// Only weights that have a whole master beside them are summed on their own.
+bool DiffersFromMaster(const uint64_t* row, int expected) {
+  return row[Columns::kOwn + 1] > 0 && row[Columns::kOwn] != row[expected];
 }
 
 // What a GPU and the host compute to the same bits.
@@ -80,6 +86,9 @@ CorruptionChecks::Sums CorruptionChecks::SumsOfState() const {
     const std::vector<TensorId> tensors = SavedTensors(program_.buckets(bucket));
     for (size_t saved = 0; saved < tensors.size(); ++saved)
       run_.device.AddChecksum(run_.executor[tensors[saved]], tables_.As<uint64_t>() + cell(bucket, saved));
+    if (run_.executor[tensors.front()].dtype == pb::I16)
+      run_.device.AddChecksum(ShareOfWeights(run_.rank, run_.executor, program_.buckets(bucket)),
+                              tables_.As<uint64_t>() + cell(bucket, 0));
   }
   run_.device.Copy(copy, tables_.data, tables_.bytes());
   run_.device.Synchronize();
@@ -119,7 +128,7 @@ void CorruptionChecks::CheckWeights(int64_t step, int bucket, const uint64_t* ta
   const uint64_t* const own = table + int64_t{Columns::kCount} * bucket;
   const int expected = is_frozen ? Columns::kOwn : Columns::kRounded;
   const auto name = [&] { return DescribeBucket(run_.rank.plan(), held); };
-  if (own[Columns::kOwn + 1] > 0 && own[Columns::kOwn] != own[expected])
+  if (DiffersFromMaster(own, expected))
     Refuse(step, fmt::format("its weights differ from their master copy, in {}", name()));
   if (held.shard_axis() == pb::AXIS_NONE) return;
 
@@ -129,7 +138,7 @@ void CorruptionChecks::CheckWeights(int64_t step, int bucket, const uint64_t* ta
   const std::optional<uint64_t> written =
       std::exchange(owners_written_[bucket], owners[is_frozen ? Columns::kOwn : Columns::kWritten]);
   // Then an owner is at fault, and says so itself.
-  if (owners[Columns::kOwn] != owners[expected] || read != written.value_or(read)) return;
+  if (DiffersFromMaster(owners, expected) || read != written.value_or(read)) return;
   const uint64_t gathers = own[Columns::kWhole + 1];
   if (gathers == 0 || own[Columns::kWhole] != owners[expected] * gathers)
     Refuse(step, fmt::format("the weights that it gathered differ from their owners', in {}", name()));

@@ -1,8 +1,10 @@
 #include "runtime/train/model_state.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "runtime/checkpoint/floats.h"
+#include "runtime/kernels/split_master.h"
 #include "schema/segments.h"
 #include "schema/state.h"
 
@@ -50,7 +52,30 @@ TensorId TensorOf(const pb::Bucket& bucket, std::string_view role) {
   return kNoTensor;
 }
 
+// As an update rounds.
+void NarrowAsKept(std::span<const float> values, pb::DType dtype, std::byte* out) {
+  if (dtype != pb::BF16 && dtype != pb::I16) return Narrow(values, dtype, out);
+  std::ranges::transform(values, reinterpret_cast<uint16_t*>(out), [dtype](float value) {
+    const SplitMaster split = Split(value);
+    return static_cast<uint16_t>(dtype == pb::I16 ? split.remainder
+                                                  : std::bit_cast<uint32_t>(split.weight) >> 16);
+  });
+}
+
 }  // namespace
+
+View ShareOfWeights(const Rank& rank, const Executor& executor, const pb::Bucket& bucket) {
+  View share = executor[bucket.weights()];
+  share.stride = share.cols = executor[bucket.master()].elements();
+  share.data += rank.Coordinate(ShareAxis(rank.program(), bucket)) * share.bytes();
+  return share;
+}
+
+void JoinMasters(const std::byte* weights, const std::byte* remainders, std::span<float> out) {
+  Widen(weights, pb::BF16, out);
+  for (size_t i = 0; i < out.size(); ++i)
+    out[i] = Join(out[i], reinterpret_cast<const int16_t*>(remainders)[i]);
+}
 
 std::vector<std::string_view> RolesOf(const pb::Program& program) {
   std::vector<std::string_view> roles = {kWeightsRole};
@@ -70,11 +95,15 @@ Snapshot::Snapshot(const Rank& rank, Device& device, const Executor& executor) :
       const auto [begin, end] = SavedRange(rank, bucket);
       for (const HeldBox& held : HeldBoxes(rank, bucket, begin, end, end - begin)) {
         tensors_.push_back({.name = StoredName(role, held.parameter->name(), held.box),
-                            .dtype = FloatTypeName(shard.dtype),
+                            .dtype = FloatTypeName(SavedType(shard.dtype)),
                             .shape = {held.box.rows, held.box.cols}});
         const int64_t size = ElementBytes(shard.dtype);
-        sources_.emplace_back(shard.data + held.offset * size, held.box.elements() * size);
-        bytes_ += std::ssize(sources_.back());
+        const auto part = [&](View flat) {
+          return std::span(flat.data + held.offset * size, held.box.elements() * size);
+        };
+        Source& source = sources_.emplace_back(Source{.data = part(shard)});
+        if (shard.dtype == pb::I16) source.weights = part(ShareOfWeights(rank, executor, bucket));
+        bytes_ += std::ssize(source.data) + std::ssize(source.weights);
       }
     }
   }
@@ -83,15 +112,28 @@ Snapshot::Snapshot(const Rank& rank, Device& device, const Executor& executor) :
 
 void Snapshot::EnqueueCopies() const {
   std::byte* next = memory_;
-  for (const std::span<const std::byte> source : sources_) {
-    device_.Copy(next, source.data(), std::ssize(source));
-    next += source.size();
+  for (const Source& source : sources_) {
+    for (const std::span<const std::byte> part : {source.data, source.weights}) {
+      if (!part.empty()) device_.Copy(next, part.data(), std::ssize(part));
+      next += part.size();
+    }
   }
 }
 
 void Snapshot::Write(const std::filesystem::path& file) const {
   SafetensorsWriter writer(file, tensors_, SafetensorsWriter::Checksums::kWith);
-  writer.Append({memory_, static_cast<size_t>(bytes_)});
+  std::vector<float> joined(kStagedElements);
+  const std::byte* next = memory_;
+  for (const auto& [data, weights] : sources_) {
+    if (weights.empty()) writer.Append({next, data.size()});
+    for (size_t done = 0; done < weights.size(); done += joined.size() * sizeof(int16_t)) {
+      const auto piece =
+          std::span(joined).first(std::min(joined.size(), (weights.size() - done) / sizeof(int16_t)));
+      JoinMasters(next + data.size() + done, next + done, piece);
+      writer.Append(std::as_bytes(piece));
+    }
+    next += data.size() + weights.size();
+  }
   writer.Finish();
 }
 
@@ -104,7 +146,7 @@ StateLoader::StateLoader(const Rank& rank, Device& device, const Executor& execu
 
 void StateLoader::Upload(std::span<const float> values, View flat, int64_t offset) const {
   const int64_t size = ElementBytes(flat.dtype);
-  Narrow(values, flat.dtype, narrowed_);
+  NarrowAsKept(values, flat.dtype, narrowed_);
   device_.Copy(flat.data + offset * size, narrowed_, std::ssize(values) * size);
   device_.Synchronize();
 }
@@ -114,15 +156,13 @@ void StateLoader::Load(std::string_view role, const Shapes& stored, const ReadBo
   for (const pb::Bucket& bucket : rank_.program().buckets()) {
     const View shard = executor_[TensorOf(bucket, role)];
     if (!shard) continue;
-    const View weights = executor_[bucket.weights()];
-    const int64_t shard_start = rank_.Coordinate(ShareAxis(rank_.program(), bucket)) * shard.elements();
+    const View weights = ShareOfWeights(rank_, executor_, bucket);
     for (const HeldBox& held : HeldBoxes(rank_, bucket, 0, shard.elements(), kStagedElements)) {
       if (!stored.contains(held.parameter->name())) continue;
       const std::span<float> values = std::span(values_).first(held.box.elements());
       read(held.parameter->name(), held.box, values);
       Upload(values, shard, held.offset);
-      if (role == kWeightsRole && weights.dtype != shard.dtype)
-        Upload(values, weights, shard_start + held.offset);
+      if (role == kWeightsRole && weights.dtype != shard.dtype) Upload(values, weights, held.offset);
     }
   }
 }

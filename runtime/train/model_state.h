@@ -16,6 +16,12 @@ namespace mplan {
 // The weights, then the name of each state that any of its buckets has. A shard is written in this order.
 std::vector<std::string_view> RolesOf(const pb::Program& program);
 
+// The part of a bucket's weights that this rank updates.
+View ShareOfWeights(const Rank& rank, const Executor& executor, const pb::Bucket& bucket);
+
+// The fp32 master weights, from as many bf16 weights and remainders in host memory.
+void JoinMasters(const std::byte* weights, const std::byte* remainders, std::span<float> out);
+
 // A rank's part of a checkpoint, in host memory. Ranks that hold the same state each take a share.
 class Snapshot {
  public:
@@ -26,9 +32,15 @@ class Snapshot {
   void Write(const std::filesystem::path& file) const;
 
  private:
+  // On the device. With `weights`, the data are their remainders.
+  struct Source {
+    std::span<const std::byte> data;
+    std::span<const std::byte> weights;
+  };
+
   Device& device_;
   std::vector<TensorEntry> tensors_;
-  std::vector<std::span<const std::byte>> sources_;  // Of each tensor, on the device.
+  std::vector<Source> sources_;  // Of each tensor.
   int64_t bytes_ = 0;
   std::byte* memory_ = nullptr;
 };

@@ -12,6 +12,7 @@
 #include "runtime/launch/requeue.h"
 #include "runtime/train/disk_room.h"
 #include "schema/segments.h"
+#include "schema/state.h"
 
 namespace mplan {
 namespace {
@@ -40,7 +41,7 @@ pb::DType MasterType(const pb::Plan& plan) {
   std::set<pb::DType> types;
   for (const pb::Program& program : plan.programs()) {
     for (const pb::Bucket& bucket : program.buckets())
-      types.insert(program.tensors(static_cast<int>(bucket.master())).dtype());
+      types.insert(SavedType(program.tensors(static_cast<int>(bucket.master())).dtype()));
   }
   return types.size() == 1 ? *types.begin() : pb::F32;
 }

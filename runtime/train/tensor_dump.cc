@@ -6,6 +6,7 @@
 
 #include "runtime/checkpoint/floats.h"
 #include "runtime/checkpoint/safetensors.h"
+#include "runtime/train/model_state.h"
 #include "schema/segments.h"
 #include "schema/state.h"
 #include "support/error.h"
@@ -20,13 +21,25 @@ struct LogicalTensor {
 
 using LogicalTensors = std::map<std::string, LogicalTensor>;
 
-std::vector<float> Download(Device& device, View flat, int64_t first, int64_t count) {
+std::vector<std::byte> BytesOf(Device& device, View flat, int64_t first, int64_t count) {
   const int64_t size = ElementBytes(flat.dtype);
   std::vector<std::byte> bytes(count * size);
   device.Copy(bytes.data(), flat.data + first * size, count * size);
   device.Synchronize();
+  return bytes;
+}
+
+std::vector<float> Download(Device& device, View flat, int64_t first, int64_t count) {
   std::vector<float> values(count);
-  Widen(bytes.data(), flat.dtype, values);
+  Widen(BytesOf(device, flat, first, count).data(), flat.dtype, values);
+  return values;
+}
+
+std::vector<float> DownloadMaster(Device& device, View master, View weights) {
+  const int64_t count = master.elements();
+  if (master.dtype != pb::I16) return Download(device, master, 0, count);
+  std::vector<float> values(count);
+  JoinMasters(BytesOf(device, weights, 0, count).data(), BytesOf(device, master, 0, count).data(), values);
   return values;
 }
 
@@ -70,7 +83,8 @@ void DumpTensors(const Rank& rank, Device& device, const Executor& executor,
   LogicalTensors tensors;
   for (const pb::Bucket& bucket : rank.program().buckets()) {
     const View master = executor[bucket.master()];
-    Scatter(rank, bucket, Download(device, master, 0, master.elements()), "weights/", 1, tensors);
+    Scatter(rank, bucket, DownloadMaster(device, master, ShareOfWeights(rank, executor, bucket)), "weights/",
+            1, tensors);
     if (!loss_scale || bucket.gradients() == kNoTensor ||
         rank.plan().parameters(static_cast<int>(bucket.pieces(0).parameter())).gradient_free())
       continue;

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "schema/checksum_columns.h"
-#include "schema/ops/definition.h"
+#include "schema/ops/master.h"
 #include "schema/owned_matrices.h"
 
 namespace mplan::definitions {
@@ -97,14 +97,12 @@ constinit const Definition<pb::MuonUpdate> kMuonUpdateOp = {
     .traits = {kKernel, CostClass::kOptimizer, kUpdatesWeights, kNeverTap},
     .check =
         [](const pb::MuonUpdate& op, const Checker& c) {
-          CheckKept(c, {op.master(), op.gradients(), op.momentum_buffer(), op.direction()}, op.state(),
-                    op.momentum());
-          c.Is(op.weights(), {c.Float(op.weights()).dtype, 1, c[op.master()].cols});
+          CheckKept(c, {op.gradients(), op.momentum_buffer(), op.direction()}, op.state(), op.momentum());
+          c.Is(op.gradients(), {c[op.gradients()].dtype, 1, CheckMaster(op, c)});
           c.Is(op.checksums(), {pb::I64, 1, ChecksumColumns::kOfUpdate});
         },
     .routed = kNotRouted,
-    .work = [](const pb::MuonUpdate& op,
-               const Context& c) { return OpWork{.bytes = c.OperandBytes() - c.Bytes(op.weights())}; },
+    .work = [](const pb::MuonUpdate& op, const Context& c) { return WorkOfUpdate(op, c); },
     .profile_name = "muon_update",
     .sizes = kByFirstOperand,
     .flavour = [](const pb::MuonUpdate& op, const Context&) { return Flavour({{op.weights(), "weights"}}); },

@@ -36,7 +36,11 @@ constinit const Definition<pb::Checksum> kChecksumOp = {
     .traits = {kKernel, CostClass::kOptimizer, kNoWeightRole, kNeverTap},
     .check =
         [](const pb::Checksum& op, const Checker& c) {
-          c.Float(op.x());
+          if (c[op.x()].dtype == pb::I16) {
+            c.Is(op.x(), {pb::I16, 1, c[op.x()].cols});
+          } else {
+            c.Float(op.x());
+          }
           c.Is(op.out(), {pb::I64, 1, 2});
         },
     .routed = kNotRouted,

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "schema/checksum_columns.h"
-#include "schema/ops/definition.h"
+#include "schema/ops/master.h"
 #include "schema/state.h"
 
 namespace mplan::definitions {
@@ -14,15 +14,15 @@ void CheckInitialize(const pb::Initialize& op, const Checker& c) {
   if (std::cmp_greater_equal(op.bucket(), c.program().buckets_size())) c.Refuse("names no bucket");
   const pb::Bucket& bucket = c.program().buckets(static_cast<int>(op.bucket()));
   const double shards = op.shard_only() ? c.Members(ShareAxis(c.program(), bucket)) : 1;
-  c.Is(op.out(), {c.Float(op.out()).dtype, 1, c[bucket.weights()].elements() / shards});
+  c.Is(op.out(), {c[op.out()].dtype == pb::I16 ? pb::I16 : c.Float(op.out()).dtype, 1,
+                  c[bucket.weights()].elements() / shards});
 }
 
 void CheckAdamW(const pb::AdamW& op, const Checker& c) {
-  const double count = c[op.master()].cols;
-  for (const TensorId id : {op.gradients(), op.master(), op.exp_avg(), op.exp_avg_sq()})
+  const double count = CheckMaster(op, c);
+  for (const TensorId id : {op.gradients(), op.exp_avg(), op.exp_avg_sq()})
     c.Is(id, {c[id].dtype == pb::BF16 ? pb::BF16 : pb::F32, 1, count});
   c.Is(op.exp_avg_sq(), c[op.exp_avg()]);
-  c.Is(op.weights(), {c.Float(op.weights()).dtype, 1, count});
   c.IsStepState(op.state());
   c.Is(op.checksums(), {pb::I64, 1, ChecksumColumns::kOfUpdate});
   for (const double beta : {op.beta1(), op.beta2()})
@@ -30,8 +30,8 @@ void CheckAdamW(const pb::AdamW& op, const Checker& c) {
 }
 
 void CheckMeasureUpdate(const pb::MeasureUpdate& op, const Checker& c) {
-  const double count = c[op.master()].cols;
-  for (const TensorId id : {op.gradients(), op.master(), op.exp_avg(), op.exp_avg_sq(), op.direction()})
+  const double count = CheckMaster(op, c);
+  for (const TensorId id : {op.gradients(), op.exp_avg(), op.exp_avg_sq(), op.direction()})
     c.Is(id, {c[id].dtype == pb::BF16 ? pb::BF16 : pb::F32, 1, count});
   const bool is_adam = op.direction() == kNoTensor;
   c.Require((op.exp_avg() != kNoTensor) == is_adam && (op.exp_avg_sq() != kNoTensor) == is_adam,
@@ -46,13 +46,11 @@ void CheckMeasureUpdate(const pb::MeasureUpdate& op, const Checker& c) {
 }
 
 void CheckClipHeads(const pb::ClipHeads& op, const Checker& c) {
-  const double count = c[op.master()].cols;
+  const double count = CheckMaster(op, c);
   const double heads = c[op.largest_scores()].cols;
   const auto rows = static_cast<double>(op.rows());
   c.Is(op.largest_scores(), {pb::F32, 1, heads});
   c.IsStepState(op.state());
-  c.Is(op.master(), {c[op.master()].dtype == pb::BF16 ? pb::BF16 : pb::F32, 1, count});
-  c.Is(op.weights(), {c.Float(op.weights()).dtype, 1, count});
   c.Is(op.checksums(), {pb::I64, 1, ChecksumColumns::kOfUpdate});
   c.Require(op.score_limit() > 0, "the scores' limit must be positive");
   c.Require(op.rows() > 0 && op.cols() > 0 &&
@@ -99,11 +97,7 @@ constinit const Definition<pb::AdamW> kAdamWOp = {
     .traits = {kKernel, CostClass::kOptimizer, kUpdatesWeights, kNeverTap},
     .check = CheckAdamW,
     .routed = kNotRouted,
-    .work =
-        [](const pb::AdamW& op, const Context& c) {
-          // The rounded weights are only written.
-          return OpWork{.bytes = c.OperandBytes() - c.Bytes(op.weights())};
-        },
+    .work = [](const pb::AdamW& op, const Context& c) { return WorkOfUpdate(op, c); },
     .profile_name = "adam_w",
     .sizes = kByFirstOperand,
     .flavour =

@@ -176,7 +176,7 @@ void BenchMemory(const Model& model, double copy_bandwidth) {
   report("cross-entropy", [&](Case& c) { AddCrossEntropy(c, {hidden.rows, vocab}, vocab, kFused); });
   report("column sum", [&](Case& c) { AddColumnSum(c, ffn); });
   report("sum of squares", [&](Case& c) { AddSumSquares(c, 3 * parameters); });
-  report("adamw", [&](Case& c) { AddAdamW(c, parameters); }, 30 * parameters);
+  report("adamw", [&](Case& c) { AddAdamW(c, parameters); }, 28 * parameters);
 }
 
 double Teraflops(int64_t flops, const Build& build, bool accumulate = false) {

@@ -18,6 +18,7 @@ RUN = TINY_LLAMA | {
     "checkpoint.keep": 1,
 }
 FSDP = {"parallel.fsdp": True}
+FP16 = {"train.precision": "fp16", "optimizer.loss_scale.initial": 128}
 MRUN = ["plan.pb", "--local", "--device", "cpu"]
 
 
@@ -57,7 +58,8 @@ def assert_recovers(folder, settings, finding, step, **damage):
         ({}, "variance", "`variance` changed", 5, 6),
         (FSDP, "master", "the master weights changed", 3, 4),
         (FSDP, "variance", "`variance` changed", 4, 4),
-        (FSDP, "weights", "differ from their master copy", 4, 5),
+        (FSDP, "weights", "the master weights changed", 4, 4),
+        (FSDP | FP16, "weights", "differ from their master copy", 4, 5),
         (SMALL_MEMORY, "mean", "`mean` changed", 3, 4),
         ({"optimizer.kind": "muon", "optimizer.qk_clip": 1e-3}, "master", "the master weights changed", 3, 4),
     ],
@@ -71,7 +73,8 @@ def test_a_flipped_bit_in_the_state_is_named_and_undone(tmp_path, settings, targ
 @pytest.mark.parametrize(
     ("settings", "name", "rank", "finding"),
     [
-        ({}, "weights", 0, "differ from their master copy"),
+        ({}, "weights", 0, "the master weights changed"),
+        (FP16, "weights", 0, "differ from their master copy"),
         ({}, "weights", 1, "the weights that it gathered"),
         (FSDP, "whole_weights", 1, "the weights that it gathered"),
     ],
@@ -89,7 +92,8 @@ def test_a_flipped_bit_in_gathered_weights_names_the_rank_that_holds_it(
     [
         ({"train.precision": "fp32"}, "weights", "the master weights changed"),
         (FSDP | {"train.precision": "fp32"}, "whole_weights", "the master weights changed"),
-        ({"parallel.distributed_optimizer": False}, "gradients", "differ from their master copy"),
+        ({"parallel.distributed_optimizer": False}, "gradients", "the master weights changed"),
+        (FP16 | {"parallel.distributed_optimizer": False}, "gradients", "differ from their master copy"),
     ],
 )
 def test_weights_that_flip_late_in_a_step_name_their_owner_alone(tmp_path, settings, watched, finding):

@@ -54,7 +54,7 @@ def test_frozen_weights_cost_no_gradient_state_or_backward_pass():
     assert (saved["weight_bytes"], saved["gradient_bytes"], saved["optimizer_bytes"]) == (
         0,
         4 * frozen,
-        12 * frozen,
+        10 * frozen,
     )
     two_layers = predict({"model.layers": 2})
     assert rest["memory"]["kept_bytes"] == pytest.approx(two_layers["memory"]["kept_bytes"], rel=0.02)

@@ -14,8 +14,8 @@ def memory(*keys):
 
 def test_each_option_saves_what_the_manual_says():
     plain = memory()
-    for key in ("optimizer.state_precision", "optimizer.master_weights"):
-        assert memory(key)["optimizer_bytes"] == pytest.approx(plain["optimizer_bytes"] * 8 / 12, rel=1e-3)
+    for key, left in (("optimizer.state_precision", 6), ("optimizer.master_weights", 8)):
+        assert memory(key)["optimizer_bytes"] == pytest.approx(plain["optimizer_bytes"] * left / 10, rel=1e-3)
     embedding = 32000 * 4096
     narrow = memory("optimizer.gradient_precision")["gradient_bytes"]
     assert narrow == pytest.approx(plain["gradient_bytes"] / 2 + 2 * embedding, rel=1e-3)

@@ -180,13 +180,14 @@ class UpdateWriter {
     sum.set_weight(ShareOfCopies(module_, kind));
   }
 
-  // The update itself checks weights that are their own master copy.
+  // The update itself checks weights that are their own master copy, or a part of it.
   void CheckWeights(Builder& b, size_t index, const ChecksumWriter& checksums) {
     const pb::Bucket& bucket = rank_.buckets[index];
     const bool is_sharded = bucket.shard_axis() != pb::AXIS_NONE;
-    if (is_sharded || contents_[index].kind.frozen || HasMasterCopy(module_.spec, contents_[index].kind))
+    const BucketClass& kind = contents_[index].kind;
+    if (kind.frozen || (HasMasterCopy(module_.spec, kind) && kind.weight_type != pb::BF16))
       checksums.AddOwn(b, index, Shard(index, bucket.weights()));
-    if (is_sharded && !contents_[index].kind.fully_sharded) checksums.AddWhole(b, index, bucket.weights());
+    if (is_sharded && !kind.fully_sharded) checksums.AddWhole(b, index, bucket.weights());
   }
 
   void Update(const ChecksumWriter& checksums) {

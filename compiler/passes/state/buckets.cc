@@ -184,7 +184,8 @@ pb::Bucket MakeBucket(Module& module, const BucketContents& contents, size_t num
     bucket.set_gradients(flat("gradients", contents.kind.gradient_type, held, pb::Buffer::GRADIENT));
   bucket.set_master(!HasMasterCopy(module.spec, contents.kind)
                         ? tensors.ColumnShare(bucket.weights(), bucket.shard_axis(), held_shards)
-                        : flat("master", pb::F32, length / shards, pb::Buffer::OPTIMIZER,
+                        : flat("master", contents.kind.weight_type == pb::BF16 ? pb::I16 : pb::F32,
+                               length / shards, pb::Buffer::OPTIMIZER,
                                offloads ? pb::Buffer::HOST : pb::Buffer::DEVICE));
   for (const StateSpec& spec : contents.kind.group->optimizer.state) {
     pb::State& state = *bucket.add_state();

@@ -24,6 +24,7 @@ void MeasureUpdate(Builder& b, const BucketContents& contents, const pb::Bucket&
   op.set_gradients(shard.gradients);
   op.set_state(b.module().State(kStepState));
   op.set_master(shard.master);
+  if (b.TypeOf(shard.master).dtype == pb::I16) op.set_weights(shard.weights);
   op.set_sums(sums);
   op.set_shard_axis(bucket.shard_axis());
   op.set_weight(ShareOfCopies(b.module(), contents.kind));

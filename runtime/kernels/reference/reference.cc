@@ -14,8 +14,8 @@ namespace {
 
 at::Tensor TensorOf(View view, at::Device device) {
   static constexpr std::array<at::ScalarType, pb::DType_ARRAYSIZE> kTypes = {
-      at::kByte, at::kFloat, at::kBFloat16,      at::kHalf,
-      at::kInt,  at::kLong,  at::kFloat8_e4m3fn, at::kFloat8_e5m2};
+      at::kByte, at::kFloat,         at::kBFloat16,    at::kHalf, at::kInt,
+      at::kLong, at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kShort};
   return at::from_blob(view.data, {view.rows, view.cols}, {view.stride, 1},
                        at::device(device).dtype(kTypes.at(view.dtype)));
 }

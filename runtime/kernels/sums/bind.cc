@@ -1,3 +1,5 @@
+#include "runtime/kernels/sums/bind.h"
+
 #include "runtime/kernels/cuda/bind_context.h"
 #include "runtime/kernels/sums/kernels.h"
 #include "schema/workspace.h"
@@ -24,8 +26,13 @@ Kernel Bind(const pb::SumSquares& op, const BindContext& at) {
                                  .accumulate = at.accumulate()});
 }
 
+Kernel BindChecksum(View x, uint64_t* out) {
+  if (x.dtype == pb::I16) return Launcher(RemainderChecksumArgs{x.As<int16_t>(), x.elements(), out});
+  return Launcher(ChecksumArgs{.x = ToMatrix(x), .out = out});
+}
+
 Kernel Bind(const pb::Checksum& op, const BindContext& at) {
-  return Launcher(ChecksumArgs{.x = at.Rows(op.x()), .out = at.Checksums(op.out())});
+  return BindChecksum(at[op.x()], at.Checksums(op.out()));
 }
 
 }  // namespace mplan::gpu

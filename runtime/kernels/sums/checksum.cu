@@ -18,7 +18,21 @@ __global__ void ChecksumKernel(ChecksumArgs args) {
   if (FlatIndex() == 0 && blockIdx.y == 0) ++args.out[1];
 }
 
+__global__ void RemainderChecksumKernel(RemainderChecksumArgs args) {
+  AwaitEarlierKernels();
+  Checksums<1> sum;
+#pragma unroll 8
+  for (int64_t i = FlatIndex(); i < args.count; i += ThreadsInGridRow())
+    sum.AddTerm(0, RemainderTerm(args.remainders[i], i));
+  sum.AddTo(args.out);
+  if (FlatIndex() == 0) ++args.out[1];
+}
+
 }  // namespace
+
+void Launch(const RemainderChecksumArgs& args, cudaStream_t stream) {
+  Run(RemainderChecksumKernel, ChecksumGrid(args.count), stream, args);
+}
 
 void Launch(const ChecksumArgs& args, cudaStream_t stream) {
   const int64_t blocks = ChecksumGrid(args.x.rows * ChunksIn(args.x.cols)).blocks.x;

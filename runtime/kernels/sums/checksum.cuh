@@ -22,6 +22,8 @@ class Checksums {
  public:
   __device__ void Add(int which, float value, int64_t column) { sums_[which] += ChecksumTerm(value, column); }
 
+  __device__ void AddTerm(int which, uint64_t term) { sums_[which] += term; }
+
   // Of a chunk, without the columns from `end` on.
   template <bool kWide>
   __device__ void Add(int which, const Floats& values, int64_t first, int64_t end) {

@@ -44,4 +44,11 @@ struct ChecksumArgs {
 };
 void Launch(const ChecksumArgs& args, cudaStream_t stream);
 
+struct RemainderChecksumArgs {
+  const int16_t* remainders;
+  int64_t count;
+  uint64_t* out;
+};
+void Launch(const RemainderChecksumArgs& args, cudaStream_t stream);
+
 }  // namespace mplan::gpu

@@ -1,8 +1,8 @@
+#include "runtime/kernels/update/bind.h"
+
 #include <vector>
 
-#include "runtime/kernels/cuda/bind_context.h"
 #include "runtime/kernels/movement/kernels.h"
-#include "runtime/kernels/update/kernels.h"
 #include "runtime/kernels/update_rule.h"
 #include "schema/segments.h"
 #include "schema/workspace.h"
@@ -18,15 +18,15 @@ Kernel Bind(const pb::PrepareUpdate& op, const BindContext& at) {
 }
 
 Kernel Bind(const pb::AdamW& op, const BindContext& at) {
-  for (const TensorId id : {op.gradients(), op.master(), op.exp_avg(), op.exp_avg_sq()}) {
+  for (const TensorId id : {op.gradients(), op.exp_avg(), op.exp_avg_sq()}) {
     if (at[id].dtype != pb::BF16) at.Typed(id, pb::F32);
   }
   return Launcher(AdamWArgs{.gradients = at.Rows(op.gradients()),
                             .state = at[op.state()].As<StepState>(),
-                            .master = at.Rows(op.master()),
+                            .master = MasterOf(op, at),
                             .exp_avg = at.Rows(op.exp_avg()),
                             .exp_avg_sq = at.Rows(op.exp_avg_sq()),
-                            .weights = at.Rows(op.weights()),
+                            .weights = RoundedCopyOf(op, at),
                             .count = at[op.master()].elements(),
                             .beta1 = op.beta1(),
                             .beta2 = op.beta2(),
@@ -42,7 +42,7 @@ Kernel Bind(const pb::MeasureUpdate& op, const BindContext& at) {
   return Launcher(MeasureUpdateArgs{
       .update = {.gradients = at.Rows(op.gradients()),
                  .state = at[op.state()].As<StepState>(),
-                 .master = at.Rows(op.master()),
+                 .master = MasterOf(op, at),
                  .exp_avg = at.Rows(op.exp_avg()),
                  .exp_avg_sq = at.Rows(op.exp_avg_sq()),
                  .count = count,
@@ -65,8 +65,8 @@ Kernel Bind(const pb::MeasureUpdate& op, const BindContext& at) {
 Kernel Bind(const pb::ClipHeads& op, const BindContext& at) {
   return Launcher(ClipHeadsArgs{.largest_scores = at.Floats(op.largest_scores()),
                                 .state = at[op.state()].As<StepState>(),
-                                .master = at.Rows(op.master()),
-                                .weights = at.Rows(op.weights()),
+                                .master = MasterOf(op, at),
+                                .weights = RoundedCopyOf(op, at),
                                 .checksums = at.Checksums(op.checksums()),
                                 .rows = ClippedRowsOf(op, at.rank(), at[op.master()].elements())});
 }
@@ -79,7 +79,7 @@ Kernel Bind(const pb::Initialize& op, const BindContext& at) {
     const pb::Parameter& parameter = at.rank().plan().parameters(segment.parameter);
     const auto cols = static_cast<int64_t>(parameter.cols());
     runs.push_back({.out = out.data + segment.offset * ElementBytes(out.dtype),
-                    .type = ToType(out.dtype),
+                    .type = out.dtype == pb::I16 ? Type::kBf16 : ToType(out.dtype),
                     .count = segment.count,
                     .first = segment.first,
                     .box_cols = segment.box_cols,
@@ -88,7 +88,8 @@ Kernel Bind(const pb::Initialize& op, const BindContext& at) {
                     .key = parameter.key(),
                     .mean = parameter.mean(),
                     .deviation = parameter.deviation(),
-                    .uniform = parameter.uniform()});
+                    .uniform = parameter.uniform(),
+                    .remainders = out.dtype == pb::I16});
   }
   return {.launch = [zero = ZeroArgs{out.data, out.bytes()}, runs](Stream stream) {
     Launch(zero, ToCuda(stream));

@@ -4,7 +4,7 @@
 #include "runtime/kernels/cuda/bind_context.h"
 #include "runtime/kernels/linear/gemm.h"
 #include "runtime/kernels/movement/kernels.h"
-#include "runtime/kernels/update/kernels.h"
+#include "runtime/kernels/update/bind.h"
 #include "runtime/kernels/update/owned_places.h"
 
 namespace mplan::gpu {
@@ -85,9 +85,9 @@ Kernel Bind(const pb::MuonUpdate& op, const BindContext& at) {
   return Launcher(MuonUpdateArgs{.gradients = at.Rows(op.gradients()),
                                  .state = at[op.state()].As<StepState>(),
                                  .direction = at.Rows(op.direction()),
-                                 .master = at.Rows(op.master()),
+                                 .master = MasterOf(op, at),
                                  .momentum_buffer = at.Rows(op.momentum_buffer()),
-                                 .weights = at.Rows(op.weights()),
+                                 .weights = RoundedCopyOf(op, at),
                                  .momentum = op.momentum(),
                                  .weight_decay = op.weight_decay(),
                                  .lr_factor = op.has_lr_factor() ? op.lr_factor() : 1,

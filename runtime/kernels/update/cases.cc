@@ -11,6 +11,17 @@
 #include "schema/owned_matrices.h"
 
 namespace mplan {
+namespace {
+
+// As the compiler gives them to the case's weights.
+void SetMaster(Case& c, auto& op, Shape shape) {
+  const bool is_split = c.dtype == pb::BF16;
+  op.set_master(is_split ? c.Normal(pb::I16, shape, 0, 5000) : c.Normal(pb::F32, shape, 0, 0.1F));
+  if (c.dtype != pb::F32) op.set_weights(c.Normal(c.dtype, shape, 0, 0.1F));
+  if (is_split) c.weights_of_remainders[op.master()] = op.weights();
+}
+
+}  // namespace
 
 void AddInitialize(Case& c, int member) {
   c.Join(pb::TENSOR, member, 2);
@@ -36,7 +47,8 @@ void AddInitialize(Case& c, int member) {
   }
   c.AddOp().mutable_initialize()->set_out(bucket.weights());
   pb::Initialize& shard = *c.AddOp().mutable_initialize();
-  shard.set_out(c.Poisoned(pb::F32, {1, 350}));
+  shard.set_out(c.Poisoned(c.dtype == pb::BF16 ? pb::I16 : pb::F32, {1, 350}));
+  c.weights_of_remainders[shard.out()] = c.Columns(bucket.weights(), int64_t{350} * member, 350);
   shard.set_shard_only(true);
 }
 
@@ -46,10 +58,9 @@ pb::AdamW& AddAdamW(Case& c, int64_t count, bool skipped) {
   op.set_gradients(c.Normal(pb::F32, shape));
   op.set_state(c.State(
       {.updates = 3, .learning_rate = 0.05, .gradient_multiplier = 0.02F, .skipped = skipped ? 1 : 0}));
-  op.set_master(c.Normal(pb::F32, shape, 0, 0.1F));
+  SetMaster(c, op, shape);
   op.set_exp_avg(c.Normal(pb::F32, shape, 0, 0.01F));
   op.set_exp_avg_sq(c.Normal(pb::F32, shape, 1e-4F, 1e-5F));
-  if (c.dtype != pb::F32) op.set_weights(c.Normal(shape));
   op.set_weight_decay(0.1F);
   op.set_beta1(0.9);
   op.set_beta2(0.95);
@@ -137,9 +148,8 @@ void MuonUpdates(Case& c) {
     op.set_gradients(c.Normal(pb::F32, shape));
     op.set_state(state);
     op.set_direction(c.Normal(iterated, shape));
-    op.set_master(c.Normal(pb::F32, shape, 0, 0.1F));
+    SetMaster(c, op, shape);
     op.set_momentum_buffer(c.Normal(pb::F32, shape, 0, 0.01F));
-    if (c.dtype != pb::F32) op.set_weights(c.Normal(shape));
     op.set_momentum(0.9);
     op.set_weight_decay(0.1F);
     op.set_lr_factor(0.5);
@@ -156,7 +166,7 @@ void LayerSquares(Case& c) {
     pb::MeasureUpdate& op = *c.AddOp().mutable_measure_update();
     op.set_gradients(c.Normal(shape));
     op.set_state(c.State({.updates = updates, .learning_rate = 0.05, .gradient_multiplier = 0.02F}));
-    op.set_master(c.Normal(pb::F32, shape, 0, 0.1F));
+    SetMaster(c, op, shape);
     if (is_muon) {
       op.set_direction(c.Normal(shape));
     } else {
@@ -233,6 +243,11 @@ void ChecksummedUpdates(Case& c) {
       pb::Checksum& op = *c.AddOp().mutable_checksum();
       op.set_x(id);
       op.set_out(ZeroSums(c, 2));
+      if (c.tensor(id).dtype() != pb::I16) continue;
+      const TensorId out = op.out();
+      pb::Checksum& of_weights = *c.AddOp().mutable_checksum();
+      of_weights.set_x(update.weights());
+      of_weights.set_out(out);
     }
   };
   for (const auto& [count, skipped] :
@@ -278,8 +293,7 @@ void ClippedHeads(Case& c) {
          {std::pair(0, 40.0), std::pair(7, 160.0), std::pair(10, 40.0), std::pair(11, 20.0)})
       c.Set(op.largest_scores(), 0, head, score);
     op.set_state(c.State({.skipped = skipped ? 1 : 0}));
-    op.set_master(c.Normal(is_narrow ? pb::BF16 : pb::F32, shape));
-    if (c.dtype != pb::F32 && !is_narrow) op.set_weights(c.Normal(shape));
+    is_narrow ? op.set_master(c.Normal(pb::BF16, shape)) : SetMaster(c, op, shape);
     op.set_checksums(ZeroSums(c, ChecksumColumns::kOfUpdate));
     op.set_score_limit(10);
     op.set_shard_axis(pb::DATA);
@@ -305,6 +319,7 @@ std::string ChecksumFaults(Device& gpu, const Case& c) {
   int saved = 0;
   for (const pb::Op& op : c.ops()) {
     if (op.has_checksum()) {
+      if (c.tensor(op.checksum().x()).dtype() == pb::I16) continue;  // Its weights follow, into the same sum.
       if (c.First<uint64_t>(our_image, op.checksum().out()) != ours.at(Columns::kWritten + saved++))
         faults += fmt::format("The update before {} has another checksum of what it wrote. ", op.name());
       continue;

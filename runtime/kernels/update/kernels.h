@@ -17,11 +17,17 @@ struct PrepareUpdateArgs {
 };
 void Launch(const PrepareUpdateArgs& args, cudaStream_t stream);
 
+// With remainders, `values` are the bf16 weights, and the op has no others (split_master.h).
+struct Master {
+  Matrix values;
+  int16_t* remainders = nullptr;
+};
+
 // Each operand but the weights is fp32 or bf16.
 struct AdamWArgs {
   Matrix gradients;
   const StepState* state;
-  Matrix master;
+  Master master;
   Matrix exp_avg;
   Matrix exp_avg_sq;
   Matrix weights;
@@ -51,7 +57,7 @@ struct MuonUpdateArgs {
   Matrix gradients;
   const StepState* state;
   Matrix direction;
-  Matrix master;
+  Master master;
   Matrix momentum_buffer;
   Matrix weights;
   double momentum;
@@ -99,7 +105,7 @@ void Launch(const MeasureUpdateArgs& args, cudaStream_t stream);
 struct ClipHeadsArgs {
   const float* largest_scores;
   const StepState* state;
-  Matrix master;
+  Master master;
   Matrix weights;
   uint64_t* checksums;
   ClippedRows rows;
@@ -129,6 +135,7 @@ struct InitializeArgs {
   float mean;
   float deviation;
   bool uniform;
+  bool remainders = false;  // What bf16 lacks of them, in place of `type`.
 };
 void Launch(const InitializeArgs& args, cudaStream_t stream);
 

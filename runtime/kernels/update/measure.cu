@@ -1,6 +1,7 @@
 // The squares of each layer's gradients, weights and update. Blocks leave partial sums, which a second kernel
 // adds in a fixed order.
 #include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/split_master.h"
 #include "runtime/kernels/update/adam.cuh"
 #include "schema/workspace.h"
 
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(kMaxThreads) PartialSquaresKernel(MeasureUpdat
   float squares[kColumns] = {};
   for (int64_t i = begin + FlatIndex(); i < end; i += int64_t{gridDim.x} * blockDim.x) {
     const float gradient = ElementOf(update.gradients, i);
-    const float weight = ElementOf(update.master, i);
+    const int16_t* const remainders = update.master.remainders;
+    const float weight = Join(ElementOf(update.master.values, i), remainders != nullptr ? remainders[i] : 0);
     float exp_avg = ElementOf(update.exp_avg, i);
     float exp_avg_sq = ElementOf(update.exp_avg_sq, i);
     float updated = weight;

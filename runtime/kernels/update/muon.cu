@@ -39,17 +39,18 @@ __global__ void UpdateKernel(MuonUpdateArgs args, Momentum momentum) {
   const double rate = args.state->learning_rate * args.lr_factor;
   const auto shrink = static_cast<float>(1 - rate * args.weight_decay);
   UpdateChecksums sums;
-  for (int64_t first = FlatIndex() * kChunk; first < args.master.cols; first += ThreadsInGridRow() * kChunk) {
+  for (int64_t first = FlatIndex() * kChunk; first < args.master.values.cols;
+       first += ThreadsInGridRow() * kChunk) {
     Floats master = sums.ReadMaster<T, kWide>(args.master, first, static_cast<bool>(args.weights));
     Floats mean = sums.Read<kWide>(1, args.momentum_buffer, first);
     if (updates) {
       mean = momentum.Mix(mean, LoadKept<kWide>(args.gradients, first) * multiplier);
       master = master * shrink + LoadKept<kWide>(args.direction, first) * static_cast<float>(-rate);
       if (args.weights) Store<T, kWide>(args.weights, 0, first, master);
-      master = StoreKept<kWide>(args.master, first, master, args.seed, update, Rounded::kWeights);
+      master = StoreMaster<kWide>(args.master, first, master, args.seed, update);
       mean = StoreKept<kWide>(args.momentum_buffer, first, mean, args.seed, update, Rounded::kExpAvg);
     }
-    sums.Wrote<kWide>(0, args.master, first, master);
+    sums.Wrote<kWide>(0, args.master.values, first, master);
     sums.Wrote<kWide>(1, args.momentum_buffer, first, mean);
   }
   sums.AddTo(args.checksums);
@@ -116,9 +117,9 @@ void Launch(const MuonDirectionArgs& args, cudaStream_t stream) {
 
 void Launch(const MuonUpdateArgs& args, cudaStream_t stream) {
   const bool wide =
-      AllWide({args.gradients, args.direction, args.master, args.momentum_buffer, args.weights});
+      IsWide(args.master) && AllWide({args.gradients, args.direction, args.momentum_buffer, args.weights});
   WithLayout(args.weights.type, wide, [&]<typename T, bool kWide>() {
-    Run(UpdateKernel<T, kWide>, ChecksumGrid(ChunksIn(args.master.cols)), stream, args,
+    Run(UpdateKernel<T, kWide>, ChecksumGrid(ChunksIn(args.master.values.cols)), stream, args,
         Momentum(args.momentum));
   });
 }

@@ -5,6 +5,7 @@
 
 #include "runtime/kernels/random.h"
 #include "runtime/kernels/reference/arena.h"
+#include "runtime/kernels/split_master.h"
 #include "runtime/kernels/update/clipped_rows.h"
 #include "runtime/kernels/update/owned_places.h"
 #include "runtime/kernels/update/rounding.h"
@@ -29,19 +30,50 @@ void KeepIfNarrow(const Arena& arena, TensorId id, const at::Tensor& updated, in
   arena.Store(id, rounded);
 }
 
+bool IsSplit(const auto& op, const Arena& arena) { return arena[op.master()].scalar_type() == at::kShort; }
+
+// In fp32. It is the arena's own tensor where the master has that type.
+at::Tensor MasterOf(const auto& op, const Arena& arena) {
+  if (!IsSplit(op, arena)) return arena.Float(op.master());
+  const at::Tensor master = arena.Float(op.weights());
+  master.view(at::kInt).add_(arena[op.master()]);
+  return master;
+}
+
+// Stores one half of each value, by the type of `id`.
+void StoreHalf(const Arena& arena, TensorId id, const at::Tensor& master) {
+  const bool remainders = arena[id].scalar_type() == at::kShort;
+  const at::Tensor half = master.to(at::kCPU, at::kFloat, false, /*copy=*/true);
+  for (float& value : std::span(half.data_ptr<float>(), half.numel()))
+    value = remainders ? static_cast<float>(Split(value).remainder) : Split(value).weight;
+  arena.Store(id, half);
+}
+
+void KeepMaster(const auto& op, const Arena& arena, const at::Tensor& master, int64_t update) {
+  if (IsSplit(op, arena)) {
+    for (const TensorId id : {op.master(), op.weights()}) StoreHalf(arena, id, master);
+    return;
+  }
+  KeepIfNarrow(arena, op.master(), master, update, Rounded::kWeights);
+  if (op.weights() != kNoTensor) arena.Store(op.weights(), master);
+}
+
 // Runs an update of `saved`, the master weights and then the state, unless the step is skipped.
 void Checked(const auto& op, const Arena& arena, std::initializer_list<TensorId> saved, const auto& update) {
+  const at::Tensor master = arena[*saved.begin()];
+  const bool is_split = master.scalar_type() == at::kShort;
   const auto add = [&](int column) {
     if (op.checksums() == kNoTensor) return;
     std::vector<uint64_t> sums;
     for (const TensorId id : saved) sums.push_back(ChecksumOf(arena[id]));
+    if (is_split) sums.front() += ChecksumOf(arena[op.weights()]);
     arena.AddChecksums(op.checksums(), column, sums);
   };
   add(ChecksumColumns::kRead);
   if (op.checksums() != kNoTensor) {
-    const at::Tensor master = arena[*saved.begin()];
     const uint64_t rounded =
-        ChecksumOf(master, op.weights() != kNoTensor ? arena[op.weights()].scalar_type() : at::kFloat);
+        ChecksumOf(is_split ? arena[op.weights()] : master,
+                   op.weights() != kNoTensor ? arena[op.weights()].scalar_type() : at::kFloat);
     arena.AddChecksums(op.checksums(), ChecksumColumns::kRounded, {&rounded, 1});
   }
   if (const StepState state = arena.LoadState(op.state()); state.skipped == 0) update(state);
@@ -115,10 +147,9 @@ void Run(const pb::MuonUpdate& op, const Arena& arena) {
             .lerp_(arena.Float(op.gradients()) * state.gradient_multiplier, 1 - op.momentum());
     const double rate = state.learning_rate * (op.has_lr_factor() ? op.lr_factor() : 1);
     const at::Tensor master =
-        arena.Float(op.master()).mul_(1 - rate * op.weight_decay()).sub_(arena.Float(op.direction()), rate);
-    KeepIfNarrow(arena, op.master(), master, state.updates, Rounded::kWeights);
+        MasterOf(op, arena).mul_(1 - rate * op.weight_decay()).sub_(arena.Float(op.direction()), rate);
+    KeepMaster(op, arena, master, state.updates);
     KeepIfNarrow(arena, op.momentum_buffer(), mean, state.updates, Rounded::kExpAvg);
-    if (op.weights() != kNoTensor) arena.Store(op.weights(), master);
   });
 }
 
@@ -136,13 +167,12 @@ void Run(const pb::AdamW& op, const Arena& arena) {
   Checked(op, arena, {op.master(), op.exp_avg(), op.exp_avg_sq()}, [&](const StepState& state) {
     const at::Tensor exp_avg = arena.Float(op.exp_avg());
     const at::Tensor exp_avg_sq = arena.Float(op.exp_avg_sq());
-    const at::Tensor master = arena.Float(op.master());
+    const at::Tensor master = MasterOf(op, arena);
     StepAdamW(op, state, state.learning_rate * (op.has_lr_factor() ? op.lr_factor() : 1),
               arena.Float(op.gradients()) * state.gradient_multiplier, exp_avg, exp_avg_sq, master);
-    KeepIfNarrow(arena, op.master(), master, state.updates, Rounded::kWeights);
+    KeepMaster(op, arena, master, state.updates);
     KeepIfNarrow(arena, op.exp_avg(), exp_avg, state.updates, Rounded::kExpAvg);
     KeepIfNarrow(arena, op.exp_avg_sq(), exp_avg_sq, state.updates, Rounded::kExpAvgSq);
-    if (op.weights() != kNoTensor) arena.Store(op.weights(), master);
   });
 }
 
@@ -152,6 +182,7 @@ void Run(const pb::MeasureUpdate& op, const Arena& arena) {
   const double rate = state.learning_rate * op.lr_factor();
   const int64_t count = arena[op.master()].numel();
   const int64_t start = arena.rank().Coordinate(op.shard_axis()) * count;
+  const at::Tensor master = MasterOf(op, arena);
   int64_t begin = 0;
   for (int run = 0; run < op.ends_size(); ++run) {
     const int64_t end = std::clamp<int64_t>(static_cast<int64_t>(op.ends(run)) - start, 0, count);
@@ -159,8 +190,8 @@ void Run(const pb::MeasureUpdate& op, const Arena& arena) {
       return arena[id].slice(1, begin, end).to(at::kFloat, false, /*copy=*/true);
     };
     const at::Tensor gradients = part(op.gradients()) * state.gradient_multiplier;
-    const at::Tensor weights = part(op.master());
-    const at::Tensor updated = part(op.master());
+    const at::Tensor weights = master.slice(1, begin, end);
+    const at::Tensor updated = weights.clone();
     if (op.direction() != kNoTensor) {
       updated.mul_(1 - rate * op.weight_decay()).sub_(part(op.direction()), rate);
     } else {
@@ -175,22 +206,25 @@ void Run(const pb::MeasureUpdate& op, const Arena& arena) {
 
 void Run(const pb::ClipHeads& op, const Arena& arena) {
   if (arena.LoadState(op.state()).skipped != 0) return;
-  const at::Tensor master = arena[op.master()];
   const at::Tensor scores = arena[op.largest_scores()].cpu();
+  if (scores.le(op.score_limit()).all().item<bool>()) return;
+  const at::Tensor master = MasterOf(op, arena);
   const ClippedRows rows = ClippedRowsOf(op, arena.rank(), master.numel());
-  const bool sums = op.checksums() != kNoTensor && scores.max().item<float>() > op.score_limit();
-  const uint64_t before = sums ? ChecksumOf(master) : 0;
+  const uint64_t before = ChecksumOf(master);
   for (int64_t row = rows.FirstRow(); row < rows.EndRow(); ++row) {
     const float factor = rows.Factor(scores.data_ptr<float>(), row);
     if (factor == 1) continue;
-    const auto part = [&](TensorId id) {
-      return arena[id].slice(1, rows.StartOf(row), rows.StartOf(row + 1));
+    const auto part = [&](const at::Tensor& flat) {
+      return flat.slice(1, rows.StartOf(row), rows.StartOf(row + 1));
     };
-    part(op.master()).copy_(part(op.master()).to(at::kFloat) * factor);
-    if (op.weights() != kNoTensor) part(op.weights()).copy_(part(op.master()));
+    part(master).mul_(factor);
+    if (IsSplit(op, arena)) continue;
+    part(arena[op.master()]).copy_(part(master));
+    if (op.weights() != kNoTensor) part(arena[op.weights()]).copy_(part(master));
   }
-  if (!sums) return;
-  const uint64_t change = ChecksumOf(master) - before;
+  if (IsSplit(op, arena)) KeepMaster(op, arena, master, /*update=*/0);
+  if (op.checksums() == kNoTensor) return;
+  const uint64_t change = ChecksumOf(MasterOf(op, arena)) - before;
   arena.AddChecksums(op.checksums(), ChecksumColumns::kWritten, {&change, 1});
 }
 
@@ -211,7 +245,9 @@ void Run(const pb::Initialize& op, const Arena& arena) {
       values.at(segment.offset + i) = parameter.mean() + parameter.deviation() * draw;
     }
   }
-  arena.Store(op.out(), at::from_blob(values.data(), {std::ssize(values)}, at::kFloat));
+  const at::Tensor all = at::from_blob(values.data(), {std::ssize(values)}, at::kFloat);
+  const at::ScalarType type = arena[op.out()].scalar_type();
+  type == at::kBFloat16 || type == at::kShort ? StoreHalf(arena, op.out(), all) : arena.Store(op.out(), all);
 }
 
 }  // namespace mplan::reference

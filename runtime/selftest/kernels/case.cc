@@ -24,6 +24,7 @@ void WithValueType(pb::DType type, const auto& body) {
     case pb::F16: return body(__half{});
     case pb::E4M3: return body(__nv_fp8_e4m3{});
     case pb::E5M2: return body(__nv_fp8_e5m2{});
+    case pb::I16: return body(int16_t{});
     case pb::I32: return body(int32_t{});
     case pb::I64: return body(int64_t{});
     default: return body(uint8_t{});

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <random>
 #include <set>
 #include <span>
@@ -87,6 +88,8 @@ class Case {
   Image image;
   bool accumulate = false;
   std::set<std::string> with_spare_rows;
+  std::map<TensorId, TensorId>
+      weights_of_remainders;  // Each pair is compared as the fp32 values that it makes.
   // If set, it binds each op in the place of the device, to force one of several kernels.
   std::function<Kernel(const pb::Op&, const Binding&)> bind;
   int64_t skew = 0;  // Later tensors start this many elements past an aligned address.

@@ -9,6 +9,7 @@
 #include "runtime/kernels/cuda/binder.h"
 #include "runtime/kernels/cuda/fallback.h"
 #include "runtime/kernels/reference/reference.h"
+#include "runtime/kernels/split_master.h"
 #include "schema/operands.h"
 #include "support/units.h"
 
@@ -50,9 +51,19 @@ std::string CompareValues(const std::vector<float>& ours, const std::vector<floa
       std::sqrt(error_squares / squares), tolerance, worst / largest);
 }
 
+std::vector<float> Joined(const Case& c, TensorId remainders, const Image& image) {
+  std::vector<float> values = c.Values(image, c.weights_of_remainders.at(remainders));
+  std::ranges::transform(
+      values, c.Values(image, remainders), values.begin(),
+      [](float weight, float remainder) { return Join(weight, static_cast<int16_t>(remainder)); });
+  return values;
+}
+
 std::string CompareTensor(const Case& c, TensorId id, const Image& ours, const Image& theirs,
                           const Expectation& expected, bool has_spare_rows) {
   const pb::DType type = c.tensor(id).dtype();
+  if (type == pb::I16)
+    return CompareValues(Joined(c, id, ours), Joined(c, id, theirs), Tolerance(pb::F32), has_spare_rows);
   if (type == pb::F32 || type == pb::BF16 || type == pb::F16) {
     const pb::DType rounding = std::ranges::count(expected.rounded_sums, id) > 0 ? c.dtype : type;
     return CompareValues(c.Values(ours, id), c.Values(theirs, id), expected.slack * Tolerance(rounding),

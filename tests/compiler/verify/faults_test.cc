@@ -90,7 +90,7 @@ TEST_F(Faults, HeadsClippedByOneRanksScores) {
 }
 
 TEST_F(Faults, AClipThatMissesTheRoundedWeights) {
-  Compile("optimizer.qk_clip=100 train.precision=bf16");
+  Compile("optimizer.qk_clip=100 train.precision=fp16");
   update().mutable_ops(FindOp(update(), &pb::Op::has_clip_heads))->mutable_clip_heads()->clear_weights();
   Expect("does not change what the update of bucket . has written");
 }
@@ -420,6 +420,7 @@ TEST_F(Faults, ADroppedParameterGatherInEvaluation) {
 }
 
 TEST_F(Faults, AnUpdateThatNeverReachesTheWeights) {
+  Compile("train.precision=fp16");
   Op(update(), "bucket.1.update").mutable_adam_w()->clear_weights();
   Expect("op `bucket.1.update` .* changes bucket 1, but is neither its gather nor its update");
 }

@@ -1,1 +1,1 @@
-mplan_test(checkpoint_test SOURCES checkpoint_test.cc PRIVATE mrun_checkpoint)
+mplan_test(checkpoint_test SOURCES checkpoint_test.cc split_master_test.cc PRIVATE mrun_checkpoint)
