@@ -23,7 +23,7 @@ target_link_libraries(mplan_proto PUBLIC protobuf::libprotobuf)
 
 mplan_library(mplan_schema
   SOURCES attention_kernels.cc bounds.cc fused_gemm.cc hooks.cc host_memory.cc kernel_support.cc measurement.cc
-          nccl_memory.cc operands.cc output_file.cc phases.cc plan_file.cc rank.cc schedule.cc secrets.cc seen_keys.cc
+          nccl_memory.cc operands.cc output_file.cc phases.cc plan_file.cc rank.cc rehearsal.cc schedule.cc secrets.cc seen_keys.cc
           segments.cc tensor.cc token_share.cc total_bounds.cc traffic.cc
           ops/attention.cc ops/capture.cc ops/context.cc ops/definition.cc ops/delta.cc ops/elementwise.cc
           ops/expert_chunks.cc ops/experts.cc ops/fp8.cc ops/grouped.cc ops/linear.cc

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "schema/rank.h"
+#include "schema/rehearsal.h"
 #include "support/error.h"
 
 namespace mplan {
@@ -62,7 +63,9 @@ double RehearsalSeconds(const pb::Plan& plan, Hardware hardware, int pipeline_ra
                         bool links) {
   hardware.rehearses = !links;
   BlockTimer timer(plan, hardware);
-  RankWork work = WorkOf(plan.programs(pipeline_rank), pipeline_rank, timer, micro_batches);
+  pb::Program program = plan.programs(pipeline_rank);
+  StandInForPeers(program);
+  RankWork work = WorkOf(program, pipeline_rank, timer, micro_batches);
   for (auto& [block, message] : work.messages) {
     message.peer = Message::kAlwaysReady;
     if (!links) message.seconds = 0;

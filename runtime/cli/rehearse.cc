@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <map>
 
 #include "runtime/cli/capture_run.h"
 #include "runtime/cli/outputs.h"
@@ -13,6 +12,7 @@
 #include "runtime/telemetry/reporters.h"
 #include "schema/phases.h"
 #include "schema/plan_file.h"
+#include "schema/rehearsal.h"
 #include "support/error.h"
 #include "support/units.h"
 
@@ -25,30 +25,8 @@ pb::Plan OnSyntheticTokens(pb::Plan plan) {
   return plan;
 }
 
-// The copy that puts a rank's own share in place before an all-gather by copy engines writes the peers' too.
-void StandInForPeers(pb::Program& program, pb::Block& block) {
-  std::map<TensorId, pb::Copy*> copies;  // By their results.
-  for (pb::Op& op : *block.mutable_ops()) {
-    if (op.has_copy()) copies[op.copy().out()] = op.mutable_copy();
-    if (!op.collective().by_copy_engines() || !copies.contains(op.collective().x())) continue;
-    pb::Copy& copy = *copies.at(op.collective().x());
-    const pb::Tensor& own = program.tensors(static_cast<int>(copy.x()));
-    pb::Tensor shares = program.tensors(static_cast<int>(op.collective().out()));
-    shares.set_rows(Elements(shares) / own.cols());
-    shares.set_cols(own.cols());
-    shares.set_stride(own.cols());
-    copy.set_tile_rows(1);
-    copy.set_tile_cols(own.cols());
-    copy.mutable_sources()->Resize(static_cast<int>(shares.rows()), 0);
-    copy.set_out(program.tensors_size());
-    *program.add_tensors() = shares;
-  }
-}
-
 pb::Plan WithoutPeers(pb::Plan plan) {
-  for (pb::Program& program : *plan.mutable_programs()) {
-    for (pb::Block& block : *program.mutable_blocks()) StandInForPeers(program, block);
-  }
+  for (pb::Program& program : *plan.mutable_programs()) StandInForPeers(program);
   return plan;
 }
 
