@@ -4,21 +4,22 @@
 namespace mplan::gpu {
 namespace {
 
-// A thread moves one Unit of `out`.
-template <typename Unit>
+// A thread moves one Unit of `out`. Divisions in 64 bits would make it slower than the memory.
+template <typename Unit, typename Index>
 __global__ void CopyKernel(CopyArgs args) {
   AwaitEarlierKernels();
-  const int64_t across = args.width / sizeof(Unit);
-  const int64_t row = FlatIndex() / across;
-  const int64_t byte = FlatIndex() % across * sizeof(Unit);
-  if (row >= args.rows) return;
+  const Index width = args.width, across = width / sizeof(Unit);
+  if (FlatIndex() >= args.rows * across) return;
+  const Index index = FlatIndex();
+  const Index row = index / across;
+  const Index byte = index % across * sizeof(Unit);
   int64_t x_row = row;
   int64_t x_byte = byte;
   if (args.sources != nullptr) {
-    const int64_t source =
-        args.sources[row / args.tile_rows * (args.width / args.tile_width) + byte / args.tile_width];
-    x_row = source / args.x_tiles_across * args.tile_rows + row % args.tile_rows;
-    x_byte = source % args.x_tiles_across * args.tile_width + byte % args.tile_width;
+    const Index tile_rows = args.tile_rows, tile_width = args.tile_width, tiles_across = args.x_tiles_across;
+    const Index source = args.sources[row / tile_rows * (width / tile_width) + byte / tile_width];
+    x_row = source / tiles_across * args.tile_rows + row % tile_rows;
+    x_byte = source % tiles_across * args.tile_width + byte % tile_width;
   }
   *reinterpret_cast<Unit*>(args.out + row * args.out_stride + byte) =
       *reinterpret_cast<const Unit*>(args.x + x_row * args.x_stride + x_byte);
@@ -29,7 +30,9 @@ bool TryCopy(const CopyArgs& args, cudaStream_t stream) {
   const uint64_t offsets = reinterpret_cast<uintptr_t>(args.x) | reinterpret_cast<uintptr_t>(args.out) |
                            args.width | args.x_stride | args.out_stride | args.tile_width;
   if (offsets % sizeof(Unit) != 0) return false;
-  Run(CopyKernel<Unit>, FlatGrid(args.rows * args.width / sizeof(Unit)), stream, args);
+  const int64_t units = args.rows * args.width / sizeof(Unit);
+  const bool is_small = std::max({units, args.width, args.x_tiles_across}) <= UINT32_MAX;
+  Run(is_small ? CopyKernel<Unit, uint32_t> : CopyKernel<Unit, int64_t>, FlatGrid(units), stream, args);
   return true;
 }
 
