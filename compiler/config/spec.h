@@ -272,6 +272,7 @@ struct TrainSpec {
   RampUpSpec ramp_up;
   Precision precision{};
   Fp8Recipe fp8_recipe{};
+  bool fp8_head = false;
   bool keep_fp8_weights = true;
   Recompute recompute{};
   bool offload_activations = false;

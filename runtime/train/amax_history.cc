@@ -31,7 +31,7 @@ std::vector<float> ReadAmaxHistory(const Resources& run) {
 void RestoreAmaxHistory(const Resources& run, std::span<const float> history) {
   std::vector<Fp8Scale> scales = ReadScales(run);
   if (scales.empty()) return;
-  // The experts' come last, and only where they compute in FP8.
+  // Those of the experts and the head come last, and only where they compute in FP8.
   for (size_t i = 0; i < std::min(scales.size(), history.size()); ++i) {
     scales[i].amax = history[i];
     UpdateScale(scales[i]);

@@ -43,6 +43,8 @@ EXPERTS = {
     "model.moe.experts": 2,
 }
 
+HEAD = {"train.fp8_head": True}
+
 # By name: the model's keys, the GPUs and the layout's keys.
 LAYOUTS = {
     "one-rank": ({}, 1, {}),
@@ -106,6 +108,12 @@ LAYOUTS = {
         {"parallel.tensor": 2, "train.recompute": "selective"},
     ),
     "norms-on-both-sides": ({"model.norm_placement": "both"}, 2, {"parallel.tensor": 2}),
+    "head": (
+        {"train.loss_chunk_tokens": 24},
+        2,
+        HEAD | {"parallel.tensor": 2, "parallel.tensor_overlap": True},
+    ),
+    "head-prediction": ({"model.mtp.layers": 1}, 4, HEAD | {"parallel.pipeline": 2, "parallel.fsdp": True}),
     "own-experts": (EXPERTS, 1, {}),
     "woven-experts": (EXPERTS, 2, {"parallel.expert": 2, "parallel.expert_dispatch": "overlapped"}),
     "biased-experts": (
@@ -121,6 +129,7 @@ CASES = [(case, "delayed") for case in LAYOUTS] + [
         "tensor-overlap",
         "zero-bubble",
         "mla-prediction",
+        "head",
         "own-experts",
         "woven-experts",
         "biased-experts",

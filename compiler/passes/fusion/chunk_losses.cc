@@ -7,13 +7,11 @@
 
 #include "compiler/ir/uses.h"
 #include "compiler/passes/passes.h"
+#include "schema/fp8_scale.h"
 #include "support/units.h"
 
 namespace mplan {
 namespace {
-
-// Keeps each chunk of every operand aligned.
-constexpr int64_t kRowMultiple = 8;
 
 // The ops from an output layer's input to its gradients, and the values that pass only between them.
 struct Head {
@@ -71,7 +69,7 @@ void Restart(const Tensors& tensors, Code& code, TensorId gradient) {
     sum->set_accumulation(starts && sum == sums.front() ? pb::Op::ADD_AFTER_FIRST : pb::Op::ADD);
 }
 
-void ChunkLosses(Tensors& tensors, Code& code, int64_t most_tokens) {
+void ChunkLosses(Tensors& tensors, Code& code, int64_t most_tokens, int64_t row_multiple) {
   const auto is_long = [&](const Instruction& next) {
     return next.op.has_cross_entropy() && tensors.TypeOf(next.op.cross_entropy().logits()).rows > most_tokens;
   };
@@ -80,7 +78,7 @@ void ChunkLosses(Tensors& tensors, Code& code, int64_t most_tokens) {
     const pb::CrossEntropy loss = found->op.cross_entropy();
     const Head head = TakeHead(tensors, code, loss);
     const int64_t tokens = tensors.TypeOf(loss.logits()).rows;
-    const int64_t size = RoundUp(CeilDiv(tokens, CeilDiv(tokens, most_tokens)), kRowMultiple);
+    const int64_t size = RoundUp(CeilDiv(tokens, CeilDiv(tokens, most_tokens)), row_multiple);
     Code chunks;
     for (int64_t first = 0; first < tokens; first += size)
       AppendChunk(tensors, head, first, std::min(size, tokens - first), chunks);
@@ -94,8 +92,11 @@ void ChunkLosses(Tensors& tensors, Code& code, int64_t most_tokens) {
 }  // namespace
 
 void ChunkLosses(Module& module) {
-  const int64_t most_tokens = module.spec.train.loss_chunk_tokens / kRowMultiple * kRowMultiple;
-  for (Graph* graph : module.Graphs()) ChunkLosses(module.tensors, graph->code, most_tokens);
+  // Keeps each chunk of every operand aligned.
+  const int64_t row_multiple = module.spec.train.fp8_head ? kFp8Multiple : 8;
+  const int64_t most_tokens =
+      std::max<int64_t>(module.spec.train.loss_chunk_tokens / row_multiple, 1) * row_multiple;
+  for (Graph* graph : module.Graphs()) ChunkLosses(module.tensors, graph->code, most_tokens, row_multiple);
 }
 
 }  // namespace mplan

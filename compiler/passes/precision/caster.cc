@@ -110,12 +110,16 @@ TensorId NewTransposedWeight(Module& module, const std::string& name, const Fp8L
 
 }  // namespace
 
-// The embedding, the output head and routers stay in bf16. Layers are numbered as the model declares them,
-// which no layout changes: first the dense ones, and then the experts'.
+// The embedding and routers stay in bf16. Layers are numbered as the model declares them, which no layout
+// changes: first the dense ones, then the experts', and last the output head.
 Fp8Layers DeclareFp8Layers(Module& module) {
   std::vector<const Weight*> weights;
-  for (const Weight::Role role : {Weight::Role::kLinear, Weight::Role::kExperts}) {
-    if (role == Weight::Role::kExperts && !HasFp8Experts(module.spec)) break;
+  const auto is_fp8 = [&spec = module.spec](Weight::Role role) {
+    return role == Weight::Role::kLinear ||
+           (role == Weight::Role::kHead ? spec.train.fp8_head : HasFp8Experts(spec));
+  };
+  for (const Weight::Role role : {Weight::Role::kLinear, Weight::Role::kExperts, Weight::Role::kHead}) {
+    if (!is_fp8(role) && !module.spec.train.fp8_head) break;
     for (const Weight& weight : module.weights) {
       if (weight.role == role) weights.push_back(&weight);
     }
@@ -124,6 +128,7 @@ Fp8Layers DeclareFp8Layers(Module& module) {
   Fp8Layers layers;
   for (int64_t index = 0; const Weight* weight : weights) {
     Fp8Layer layer = {.index = index++, .weight = weight->value, .matrices = HasBlocks(module) ? 1 : 0};
+    if (!is_fp8(weight->role)) continue;
     if (weight->role == Weight::Role::kExperts)
       layer.matrices = module.plan.training().routing().experts() / GroupSize(module.plan, pb::EXPERT);
     if (KeepsFp8Weights(module.spec)) {

@@ -103,6 +103,7 @@ std::string RandomLayout(Dice& dice) {
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
     set("train.keep_fp8_weights", dice.OneIn(2));
+    set("train.fp8_head", dice.OneIn(2));
     set("train.fp8_recipe", dice.Of({"delayed", "blockwise"}));
     set("model.ffn_hidden", dice.Of({64, 512}));
   }
