@@ -143,10 +143,7 @@ class Gpu final : public Device {
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, main_), "copy memory");
   }
 
-  // On a side stream, a kernel could wait for an SM until the main stream's GEMM ends.
   void Post(uint64_t* word, uint64_t value, Stream stream) override {
-    if (stream != main_)
-      return gpu::PostWithoutKernel({.word = word, .value = value}, static_cast<cudaStream_t>(stream));
     gpu::Launch(gpu::PostArgs{.word = word, .value = value}, static_cast<cudaStream_t>(stream));
   }
 

@@ -2,25 +2,14 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <utility>
 
+#include "runtime/exec/op_marks.h"
 #include "schema/operands.h"
 #include "schema/ops/traits.h"
 
 namespace mplan {
 namespace {
-
-Progress::Place PlaceOf(const pb::Op& op) {
-  static constexpr std::array<std::string_view, pb::Collective::Kind_ARRAYSIZE> kNames = {
-      "all-reduce", "all-gather", "reduce-scatter", "all-to-all"};
-  const Traits& traits = TraitsOf(op);
-  if (!traits.communicates()) return {.activity = fmt::format("computing `{}`", op.name())};
-  const std::string_view kind =
-      traits.execution == Execution::kCollective ? kNames.at(op.collective().kind()) : "exchange";
-  return {.activity = fmt::format("waiting in the {} `{}` over {}", kind, op.name(), AxisName(AxisOf(op))),
-          .awaits_others = true};
-}
 
 HookSet HooksOf(const pb::Block& block) {
   HookSet hooks;
@@ -165,10 +154,12 @@ std::vector<Executor::Work> Executor::BindBlocks(std::span<const Call> calls,
   std::vector<StreamedKernel> run;
   std::vector<const pb::Op*> run_ops;
   read_offsets_ = kNoTensor;
+  const bool is_gpu = device_.MainStream() != nullptr;
   const auto finish_run = [&] {
     if (run.empty()) return;
     // Ranks share the update unevenly.
     if (timer_ != nullptr && of_micro_batch) timer_->Watch(run, run_ops);
+    if (progress_ != nullptr && is_gpu) run = MarkWaits(*progress_, std::move(run), run_ops);
     run_ops.clear();
     const bool as_graph = as_graphs && run.front().kernel.capturable;
     work.emplace_back(
@@ -192,7 +183,8 @@ std::vector<Executor::Work> Executor::BindBlocks(std::span<const Call> calls,
                         .block = block.name()};
     if (profiler_ != nullptr && !is_off)
       profiler_->Watch(Describe(block, op, next.stream, binding.accumulate), next.kernel);
-    if (progress_ != nullptr && !is_off) AddMarks(op, next.kernel);
+    if (progress_ != nullptr && !is_off && (!is_gpu || IsMarkedOnGpu(op)))
+      MarkOp(*progress_, op, next.kernel);
     if (index > 0 && RacesForProcessors(*ops[index - 1].op, op)) GiveWay(device_, next.kernel);
     if (!run.empty() && run.front().kernel.capturable != next.kernel.capturable) finish_run();
     const int run_start = index - static_cast<int>(run.size());
@@ -241,18 +233,6 @@ Profiler::Op Executor::Describe(const pb::Block& block, const pb::Op& op, int st
           .planned = &op,
           .accumulates = accumulates,
           .communicates = communicates};
-}
-
-// On a GPU each mark is a kernel, so only the ops that can hang get them.
-void Executor::AddMarks(const pb::Op& op, Kernel& kernel) {
-  Progress::Place place = PlaceOf(op);
-  if (!place.awaits_others && device_.MainStream() != nullptr) return;
-  kernel.launch = [progress = progress_, mark = progress_->Add(std::move(place)),
-                   index = static_cast<int>(op.stream()), launch = kernel.launch](Stream stream) {
-    progress->MarkOp(mark, index, stream);
-    launch(stream);
-    progress->MarkOp(Progress::kIdle, index, stream);
-  };
 }
 
 std::vector<Executor::Work> Executor::BindMark(Progress::Place place, bool of_micro_batch) {

@@ -76,7 +76,6 @@ class Executor {
   const std::vector<Work>& BindWait(int stream, int latest);
   std::vector<Work> BindMark(Progress::Place place, bool of_micro_batch);
   Profiler::Op Describe(const pb::Block& block, const pb::Op& op, int stream, bool accumulates) const;
-  void AddMarks(const pb::Op& op, Kernel& kernel);
   Work BindHostWork(const pb::Op& op, const Binding& binding);
   Work BindFetch(const pb::FetchBatch& op, const Binding& binding);
   Work BindDelivery(const pb::Op& op, const Binding& binding);

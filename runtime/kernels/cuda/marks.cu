@@ -48,10 +48,4 @@ void Launch(const StampArgs& args, cudaStream_t stream) {
 
 void Launch(const PostArgs& args, cudaStream_t stream) { Run(PostKernel, {dim3(1), dim3(1)}, stream, args); }
 
-void PostWithoutKernel(const PostArgs& args, cudaStream_t stream) {
-  static const auto write = DriverFunction<decltype(&cuStreamWriteValue64)>("cuStreamWriteValue64");
-  const CUresult result = write(stream, reinterpret_cast<CUdeviceptr>(args.word), args.value, 0);
-  Check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "leave a mark for the host");
-}
-
 }  // namespace mplan::gpu

@@ -15,7 +15,6 @@ struct PostArgs {
   uint64_t value;
 };
 void Launch(const PostArgs& args, cudaStream_t stream);
-void PostWithoutKernel(const PostArgs& args, cudaStream_t stream);
 
 // Holds the stream for about as long as a kernel on another one takes to start.
 void Pause(cudaStream_t stream);
