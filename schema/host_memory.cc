@@ -103,9 +103,7 @@ double ShareOfCheckpoint(const Rank& rank) {
   double bytes = 0;
   for (const pb::Bucket& bucket : rank.program().buckets()) {
     const auto [begin, end] = SavedRange(rank, bucket);
-    for (const uint32_t id : SavedTensors(bucket))
-      bytes += static_cast<double>((end - begin) *
-                                   ElementBytes(rank.program().tensors(static_cast<int>(id)).dtype()));
+    bytes += static_cast<double>((end - begin) * SavedBytesPerElement(rank.program(), bucket));
   }
   return bytes;
 }

@@ -18,13 +18,6 @@ int64_t Copies(const pb::Plan& plan, const pb::Bucket& bucket) {
   return copies;
 }
 
-int64_t SavedBytesPerElement(const pb::Program& program, const pb::Bucket& bucket) {
-  int64_t bytes = 0;
-  for (const TensorId id : SavedTensors(bucket))
-    bytes += ElementBytes(SavedType(program.tensors(static_cast<int>(id)).dtype()));
-  return bytes;
-}
-
 }  // namespace
 
 std::vector<Segment> Segments(const Rank& rank, const pb::Bucket& bucket, bool shard_only) {
@@ -92,6 +85,13 @@ void ForEachHeldParameter(
       }
     }
   }
+}
+
+int64_t SavedBytesPerElement(const pb::Program& program, const pb::Bucket& bucket) {
+  int64_t bytes = 0;
+  for (const TensorId id : SavedTensors(bucket))
+    bytes += ElementBytes(SavedType(program.tensors(static_cast<int>(id)).dtype()));
+  return bytes;
 }
 
 int64_t CheckpointBytes(const pb::Plan& plan) {

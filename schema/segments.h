@@ -40,6 +40,7 @@ void ForEachHeldParameter(
 std::pair<int64_t, int64_t> SavedRange(const Rank& rank, const pb::Bucket& bucket);
 
 // The master weights and the optimizer's state.
+int64_t SavedBytesPerElement(const pb::Program& program, const pb::Bucket& bucket);
 int64_t CheckpointBytes(const pb::Plan& plan);
 // The most of them that a rank saves, all of which wait in its host memory while they are written.
 int64_t SnapshotBytes(const pb::Plan& plan);

@@ -207,7 +207,7 @@ def test_small_memory_options_are_only_suggested(gib, options, tmp_path):
 
 def test_offload_is_chosen_and_offered_where_nothing_else_fits(tmp_path):
     one_gpu = {"cluster.nodes": 1, "cluster.gpus_per_node": 1, "cluster.gpu_memory_gib": 6.3}
-    config = write_config(tmp_path, SMALL | one_gpu)
+    config = write_config(tmp_path, SMALL | one_gpu | {"cluster.gpu_memory_gib": 5.9})
     offer = "`--set optimizer.offload=true` fits, in .* GiB and .* GiB of each node's host memory"
     assert re.search(offer, run("mplan", "check", config, status=1).stderr)
     assert "optimizer.offload" not in run("mplan", "check", config, "--set=job.memory_gib=1", status=1).stderr
