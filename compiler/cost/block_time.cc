@@ -90,7 +90,6 @@ BlockTime BlockTimer::Time(const pb::Program& program, const std::vector<Variant
   std::map<uint32_t, Horizon> streams;
   Horizon side;     // Of all streams but the main one.
   Horizon kernels;  // Of their ops that hold processors.
-  const double interference = hardware_.efficiencies.interference;
   for (const VariantOp& next : ops) {
     const pb::Op& op = *next.op;
     const double seconds = Seconds(program, op, next.accumulates) * ShareOfSteps(plan_.capture(), op);
@@ -98,10 +97,18 @@ BlockTime BlockTimer::Time(const pb::Program& program, const std::vector<Variant
     Horizon& stream = streams[op.stream()];
     Horizon ready = stream;
     for (const int awaited : next.after) ready.Reach(time.ops[awaited]);
+    if (op.stream() != 0 && TraitsOf(op).communicates()) {
+      ready.time += hardware_.efficiencies.fork_seconds;
+      streams[0].time += hardware_.efficiencies.fork_seconds;
+      time.breakdown[ActivityOf(op)] += hardware_.efficiencies.fork_seconds;
+    }
     TimedOp& timed = time.ops.emplace_back(TimedOp{&op, offloads ? Activity::kOffload : ActivityOf(op),
                                                    ready.time, ready.time + seconds, next.is_second});
     if (op.stream() == 0) {
       // A collective takes processors and memory bandwidth from the work that hides it.
+      const double interference = TraitsOf(op).cost == CostClass::kGemm
+                                      ? hardware_.efficiencies.interference
+                                      : hardware_.efficiencies.dynamic_interference;
       const double lost =
           interference * std::clamp(kernels.time - timed.start, 0.0, seconds / (1 - interference));
       timed.end += lost;

@@ -13,6 +13,9 @@ namespace {
 // What cuBLASLt's GEMMs have been measured to lose beside 24 held SMs, and beside 4.
 constexpr double kInterference = 0.20;
 constexpr double kTransferInterference = 0.12;
+// From CUPTI's traces of rehearsals: what our grouped GEMMs lose beside 16 held SMs, and the gaps at a fork.
+constexpr double kDynamicInterference = 0.085;
+constexpr double kForkSeconds = 15e-6;
 
 // docs/planning.md says what each set was fitted to.
 constexpr Efficiencies kMrun = {.gemm = 0.69,
@@ -22,7 +25,9 @@ constexpr Efficiencies kMrun = {.gemm = 0.69,
                                 .link = kLinkEfficiency,
                                 .kernel_seconds = 2e-6,
                                 .interference = kInterference,
-                                .transfer_interference = kTransferInterference};
+                                .dynamic_interference = kDynamicInterference,
+                                .transfer_interference = kTransferInterference,
+                                .fork_seconds = kForkSeconds};
 constexpr Efficiencies kMegatron = {.gemm = 0.66,
                                     .fp8_gemm = 0.60,
                                     .attention = 0.83,
@@ -30,6 +35,7 @@ constexpr Efficiencies kMegatron = {.gemm = 0.66,
                                     .link = 0.53,
                                     .kernel_seconds = 2e-6,
                                     .interference = kInterference,
+                                    .dynamic_interference = kInterference,
                                     .transfer_interference = kTransferInterference};
 
 void AddMeasurements(const pb::Target& target, Hardware& hardware) {

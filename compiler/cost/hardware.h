@@ -17,10 +17,12 @@ struct Efficiencies {
   double memory = 0;
   double link = 0;
   double kernel_seconds = 0;  // What a kernel takes with nothing to do.
-  // The share of their speed that kernels lose beside a collective, and beside a pipeline's transfers, which
-  // hold fewer processors.
+  // The share of their speed that kernels lose beside a collective: cuBLASLt's GEMMs, which give each
+  // processor a fixed part, and the other kernels, whose work goes where there is room.
   double interference = 0;
-  double transfer_interference = 0;
+  double dynamic_interference = 0;
+  double transfer_interference = 0;  // Beside a pipeline's transfers, which hold fewer processors.
+  double fork_seconds = 0;  // What both streams lose where a block starts a collective beside its kernels.
 };
 
 struct Hardware {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <deque>
 
 #include "schema/bounds.h"
@@ -116,6 +117,11 @@ class Simulation {
     return entry->second;
   }
 
+  double InterferenceOf(const BlockTime& time) const {
+    const double of_gemms = time.seconds > 0 ? time.breakdown[Activity::kGemm] / time.seconds : 0;
+    return std::lerp(efficiencies_.dynamic_interference, efficiencies_.interference, of_gemms);
+  }
+
   void RunBlock(int rank) {
     Await(rank);
     Progress& progress = progress_[rank];
@@ -129,8 +135,8 @@ class Simulation {
     std::ranges::sort(progress.running, {}, &Beside::launch);
     double counted = start;
     for (const Beside& beside : progress.running) {
-      const double share = beside.activity == Activity::kPipeline ? efficiencies_.transfer_interference
-                                                                  : efficiencies_.interference;
+      const double share =
+          beside.activity == Activity::kPipeline ? efficiencies_.transfer_interference : InterferenceOf(time);
       const double from = std::max(counted, beside.launch);
       const double shared = std::max(0.0, std::min(beside.end - from, (progress.now - from) / (1 - share)));
       WaitUntil(rank, progress.now + share * shared, beside.activity);

@@ -1,6 +1,7 @@
 #include "compiler/tune/bounds.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -69,7 +70,11 @@ double LeastSeconds(const Layout& layout, const std::vector<StageSketch>& stages
 // reduces them. The transfers slow the arithmetic. Both they and the casts may be free beside other
 // transfers.
 StageSketch WithFsdp(const StageSketch& stage, const PartCost& cost, double second_gather,
-                     double interference) {
+                     const Efficiencies& efficiencies) {
+  // A backward pass has more attention than the mean, and so a smaller share of GEMMs.
+  const double of_gemms = cost.seconds > 0 ? 0.9 * cost.gemm_seconds / cost.seconds : 0;
+  const double interference =
+      std::lerp(efficiencies.dynamic_interference, efficiencies.interference, of_gemms);
   const auto exposed = [&cost](double seconds) { return std::max(0.0, seconds - cost.side_seconds); };
   const auto pass = [&](double work, double traffic) {
     return std::max(traffic, work + exposed(kOneCast * cost.cast_seconds) + interference * exposed(traffic));
@@ -254,7 +259,7 @@ StageSketch FamilyBounds::Sketch(const Layout& layout, const PartCost& stage) co
   if (!layout.fsdp) return sketch;
   // Without a pipeline, some of the weights stay for the backward pass, and in a small model all.
   const double second_gather = layout.pipeline > 1 ? sketch.gather : 0;
-  return WithFsdp(sketch, stage, second_gather, hardware_.efficiencies.interference);
+  return WithFsdp(sketch, stage, second_gather, hardware_.efficiencies);
 }
 
 double FamilyBounds::MessageBytes(const Layout& layout) const {

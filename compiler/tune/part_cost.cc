@@ -75,16 +75,18 @@ PartCost CostOf(const pb::Plan& plan, const Hardware& hardware, bool if_woven) {
   cost.seconds = usual.seconds;
   cost.gemm_seconds = usual.breakdown[Activity::kGemm];
   cost.first_saving = cost.gemm_seconds - first.breakdown[Activity::kGemm];
+  double forks = 0;
   for (const TimedOp& op : usual.ops) {
     if (op.op->stream() != 0) cost.side_seconds += op.end - op.start;
+    if (op.op->stream() != 0 && TraitsOf(*op.op).communicates()) forks += hardware.efficiencies.fork_seconds;
     if (op.op->stream() == kExpertStream) cost.exchange_seconds += op.end - op.start;
     if (Writes(*op.op, FindState(program, kLossTotal))) cost.forward_seconds = op.start;
     if (IsGemm(TraitsOf(*op.op).cost) && op.op->accumulation() != pb::Op::OVERWRITE)
       cost.weight_gradient_seconds += op.end - op.start;
   }
   if (if_woven) {
-    const double least =
-        usual.breakdown.Compute() + hardware.efficiencies.interference * cost.exchange_seconds;
+    const double least = usual.breakdown.Compute() + forks +
+                         hardware.efficiencies.dynamic_interference * cost.exchange_seconds;
     cost.forward_seconds *= least / std::exchange(cost.seconds, least);
   }
   Kernels kernels(plan, hardware);
