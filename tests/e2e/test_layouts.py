@@ -565,6 +565,8 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
     exact = "model.moe.experts" in settings and ("tensor" in keys or "context" in keys)
     # A norm after each branch magnifies bf16's rounding beyond the tolerance, on the CPU too.
     exact |= "model.norm_placement" in settings
+    # With one letter, no rounding averages out, and a router's gradient nearly cancels. The next test has bf16.
+    exact |= case == "gathered-by-peers"
     if exact:
         settings["train.precision"] = "fp32"
     elif "expert" in keys and keys.get("expert_dispatch") != "all-to-all" and model != "one-expert":
@@ -574,3 +576,23 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
     assert ("fallback" in ours.output) == exact
     assert ("peer memory checked" in ours.output) == uses_peer_memory(tmp_path, keys)
     assert_same_answer(ours, one_rank(settings, "cuda"), 1e-4 if exact else BF16_TOLERANCE)
+
+
+@pytest.mark.gpu
+def test_peer_memory_changes_no_bit_of_an_overloaded_rank(tmp_path):
+    model, gpus, keys = FEATURES["gathered-by-peers"]
+    settings = on_gpu(model) | layout(gpus, keys) | {"train.deterministic": True}
+    by_peers, plain = (
+        train(
+            tmp_path / str(peers),
+            settings | {"parallel.peer_memory": peers},
+            "--local",
+            "--share-gpu",
+            device="cuda",
+            dump=True,
+        )
+        for peers in (True, False)
+    )
+    assert "peer memory checked" in by_peers.output
+    assert "peer memory checked" not in plain.output
+    assert_same_answer(by_peers, plain, tolerance=0)
