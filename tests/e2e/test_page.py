@@ -127,7 +127,7 @@ def test_the_page_has_the_exposed_communication_the_activations_and_the_error(sh
     kept = report["memory"]["kept_bytes"] / 2**30
     assert f"backward pass {kept:.1f} GiB" in page.inner_text("#memory-note")
     assert "the experts' scratch" in page.inner_text("#memory-note")
-    assert "±15%" in page.inner_text("#figures")
+    assert "±10%" in page.inner_text("#figures")
     assert "several GPUs" in page.inner_text("#error-note")
 
 
