@@ -90,7 +90,7 @@ def inverse(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
-# These gradients are gathers or GEMMs. Autograd's own would be scatters with atomic additions, which are slower.
+# These gradients are gathers or GEMMs. Autograd's own would be slower scatters, with atomic additions.
 class Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, k: int) -> Tensor:

@@ -27,6 +27,7 @@ TEST(OpMarks, TheMainStreamNamesWhatItAwaitsUntilThatHasEnded) {
   const pb::Op c = Gather("c");
   const std::vector<const pb::Op*> ops = {&a, &a, &b, &c, &gemm, &gemm};
   std::vector<StreamedKernel> kernels;
+  kernels.reserve(ops.size());
   for (const pb::Op* op : ops)
     kernels.push_back(
         {.kernel = {.launch = [](Stream) {}}, .stream = static_cast<int>(op->stream()), .name = op->name()});
