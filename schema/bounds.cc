@@ -211,6 +211,9 @@ void CheckBucket(const pb::Plan& plan, const pb::Program& program, int index) {
                 (id == bucket.master() && TensorAt(program, bucket.weights(), what).dtype() == pb::BF16),
             "only the master of bf16 weights may be i16, in {}", what);
   }
+  Require(TensorAt(program, bucket.weights(), what).dtype() != pb::BF16 ||
+              TensorAt(program, bucket.master(), what).dtype() != pb::F32,
+          "{} has an fp32 master beside bf16 weights; compile its config again", what);
   // A checkpoint stores "NAME/PARAMETER", and the master weights as "weights".
   std::set<std::string_view> names = {"", "weights"};
   for (const pb::State& state : bucket.state()) {
