@@ -95,9 +95,10 @@ void KeyTable::DeclareTraining() {
       .Needs({"fp8", {"train.precision"}, [&train] { return train.precision == Precision::kFp8; }});
   Add("train.fp8_head", train.fp8_head, "Run the output layer's GEMMs in FP8 too.")
       .Default(false)
-      .Needs({"fp8, with untied embeddings", {"train.precision", "model.tie_embeddings"}, [this] {
-                return spec_.train.precision == Precision::kFp8 && !spec_.model.tie_embeddings;
-              }});
+      .Needs({"fp8, with untied embeddings",
+              {"train.precision", "model.tie_embeddings"},
+              [this] { return spec_.train.precision == Precision::kFp8 && !spec_.model.tie_embeddings; }},
+             false);
   Add("train.keep_fp8_weights", train.keep_fp8_weights,
       "Cast the weights once a step, for 2 more bytes each, and not in every micro-batch.")
       .Changes(Effect::kNone)
