@@ -67,7 +67,8 @@ void KeyTable::DeclareAdam() {
       .Default("fp32")
       .Needs(bf16, "fp32")
       .KnownAs("main_grads_dtype grad_reduce_in_bf16");
-  Add("optimizer.master_weights", adam.master_weights, "Keep an fp32 copy of the weights, for the updates.")
+  Add("optimizer.master_weights", adam.master_weights,
+      "Keep the weights to the precision of fp32, for the updates.")
       .Default(true)
       .Needs(bf16, true)
       .KnownAs("main_params_dtype");

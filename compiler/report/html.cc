@@ -45,7 +45,8 @@ Json LikelyError(const pb::Plan& plan, const Hardware& hardware) {
   if (hardware.kernels != "mrun") return error(0.1, "the mean error on other trainers' published runs");
   if (WorldSize(plan) > 1)
     return error(0.1,
-                 "the mean error on other trainers' published runs; mrun has not been timed on several GPUs");
+                 "the mean error on other trainers' published runs without FSDP; mrun has not been timed on "
+                 "several GPUs");
   return error(hardware.measured_kernels.empty() ? 0.07 : 0.04, "the worst error of 20 runs on one H200");
 }
 
