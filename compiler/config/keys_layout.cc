@@ -31,11 +31,11 @@ Condition Shardable(const Spec& spec) {
 // Smaller GEMMs lose more by being cut in two than their transfers gain. FP8 needs 16 rows in each piece.
 bool OverlapPays(const Spec& spec) {
   constexpr int64_t kLeast = 2048;
-  constexpr int64_t kLeastShare = 1 << 20;  // Of a rank, in elements.
+  constexpr int64_t kLeastElements = 1 << 24;
   const ParallelSpec& parallel = spec.parallel;
   const int64_t tokens = spec.model.seq_length / parallel.context * spec.train.micro_batch;
   return parallel.tensor > 1 && parallel.sequence && std::min(spec.model.hidden, tokens) >= kLeast &&
-         tokens / parallel.tensor >= CeilDiv(kLeastShare, spec.model.hidden) &&
+         tokens >= CeilDiv(kLeastElements, spec.model.hidden) &&
          spec.model.seq_length % (parallel.context * parallel.tensor * 2 * 16) == 0;
 }
 

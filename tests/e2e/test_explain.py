@@ -128,13 +128,14 @@ def test_overlap_hides_communication_and_copy_engines_hide_more():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-@pytest.mark.parametrize(("tensor", "tokens"), [(4, 2048), (8, 4096)])
+@pytest.mark.parametrize(("tensor", "tokens"), [(4, 8192), (8, 8192)])
 def test_the_smallest_model_that_overlaps_by_default_gains_by_it(tensor, tokens, precision):
     settings = {"model.hidden": 2048, "model.heads": 16, "model.kv_heads": 16, "model.ffn_hidden": 5632}
     settings |= {"model.seq_length": tokens, "parallel.tensor": tensor, "train.precision": precision}
     default, plain = predict(settings), predict(settings | {"parallel.tensor_overlap": False})
     assert default["config"]["parallel"]["tensor_overlap"]
     assert default["step_seconds"] < plain["step_seconds"]
+    assert not predict(settings | {"model.seq_length": tokens // 2})["config"]["parallel"]["tensor_overlap"]
 
 
 def test_copy_engines_are_left_out_where_they_would_lose():

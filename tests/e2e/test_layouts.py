@@ -565,7 +565,7 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
     exact = "model.moe.experts" in settings and ("tensor" in keys or "context" in keys)
     # A norm after each branch magnifies bf16's rounding beyond the tolerance, on the CPU too.
     exact |= "model.norm_placement" in settings
-    # With one letter, no rounding averages out, and a router's gradient nearly cancels. The next test has bf16.
+    # With one letter no rounding averages out, and a router's gradient nearly cancels. bf16 is tested below.
     exact |= case == "gathered-by-peers"
     if exact:
         settings["train.precision"] = "fp32"

@@ -15,7 +15,9 @@ bool CopyEngines::Win(const pb::Op& transfer, int64_t chunks, int64_t hidden) co
   KernelShape copy;
   copy.cost = CostClass::kMemoryBound;
   copy.bytes = 2 * static_cast<double>(SpanBytes(module_.tensors.tensor(op.x()))) / parts;
-  return spared > parts * FormulaSeconds(copy, hardware_);
+  // Where nothing awaits it by chunk, NCCL's kernels would take it as one collective.
+  const double forks = hidden == chunks ? (parts - 1) * hardware_.efficiencies.fork_seconds : 0;
+  return spared > parts * FormulaSeconds(copy, hardware_) + forks;
 }
 
 // A copy within one GPU takes SMs, so the main stream puts the rank's own share in its place first.
