@@ -1,5 +1,7 @@
 #include "compiler/compile.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <functional>
 #include <limits>
