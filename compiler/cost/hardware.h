@@ -1,6 +1,7 @@
 // What the cost model knows of a cluster: its data sheet, and how much of that the kernels reach.
 #pragma once
 
+#include <cmath>
 #include <string>
 
 #include "compiler/config/spec.h"
@@ -23,6 +24,11 @@ struct Efficiencies {
   double dynamic_interference = 0;
   double transfer_interference = 0;  // Beside a pipeline's transfers, which hold fewer processors.
   double fork_seconds = 0;  // What both streams lose where a block starts a collective beside its kernels.
+
+  // For kernels that spend this share of their time in GEMMs.
+  double InterferenceWith(double of_gemms) const {
+    return std::lerp(dynamic_interference, interference, of_gemms);
+  }
 };
 
 struct Hardware {

@@ -119,7 +119,7 @@ class Simulation {
 
   double InterferenceOf(const BlockTime& time) const {
     const double of_gemms = time.seconds > 0 ? time.breakdown[Activity::kGemm] / time.seconds : 0;
-    return std::lerp(efficiencies_.dynamic_interference, efficiencies_.interference, of_gemms);
+    return efficiencies_.InterferenceWith(of_gemms);
   }
 
   void RunBlock(int rank) {

@@ -73,8 +73,7 @@ StageSketch WithFsdp(const StageSketch& stage, const PartCost& cost, double seco
                      const Efficiencies& efficiencies) {
   // A backward pass has more attention than the mean, and so a smaller share of GEMMs.
   const double of_gemms = cost.seconds > 0 ? 0.9 * cost.gemm_seconds / cost.seconds : 0;
-  const double interference =
-      std::lerp(efficiencies.dynamic_interference, efficiencies.interference, of_gemms);
+  const double interference = efficiencies.InterferenceWith(of_gemms);
   const auto exposed = [&cost](double seconds) { return std::max(0.0, seconds - cost.side_seconds); };
   const auto pass = [&](double work, double traffic) {
     return std::max(traffic, work + exposed(kOneCast * cost.cast_seconds) + interference * exposed(traffic));
