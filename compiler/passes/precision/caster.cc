@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstddef>
+#include <unordered_set>
 #include <utility>
 
 #include "compiler/config/fp8_experts.h"
@@ -108,33 +109,54 @@ TensorId NewTransposedWeight(Module& module, const std::string& name, const Fp8L
   return NewTranspose(module, name, cast, layer.matrices, kind);
 }
 
-}  // namespace
+bool ComputesInFp8(const Spec& spec, Weight::Role role) {
+  if (role == Weight::Role::kHead) return spec.train.fp8_head;
+  return role == Weight::Role::kExperts ? HasFp8Experts(spec) : role == Weight::Role::kLinear;
+}
 
-// The embedding and routers stay in bf16. Layers are numbered as the model declares them, which no layout
-// changes: first the dense ones, then the experts', and last the output head.
-Fp8Layers DeclareFp8Layers(Module& module) {
+// The weights with rows in the table of scales, in an order that no layout changes. Experts in bf16 have rows
+// too if the head follows them, as the layout decides their precision.
+std::vector<const Weight*> NumberedWeights(const Module& module) {
+  std::vector<Weight::Role> roles = {Weight::Role::kLinear, Weight::Role::kExperts, Weight::Role::kHead};
+  while (!ComputesInFp8(module.spec, roles.back())) roles.pop_back();
   std::vector<const Weight*> weights;
-  const auto is_fp8 = [&spec = module.spec](Weight::Role role) {
-    return role == Weight::Role::kLinear ||
-           (role == Weight::Role::kHead ? spec.train.fp8_head : HasFp8Experts(spec));
-  };
-  for (const Weight::Role role : {Weight::Role::kLinear, Weight::Role::kExperts, Weight::Role::kHead}) {
-    if (!is_fp8(role) && !module.spec.train.fp8_head) break;
+  for (const Weight::Role role : roles) {
     for (const Weight& weight : module.weights) {
       if (weight.role == role) weights.push_back(&weight);
     }
   }
+  return weights;
+}
+
+// Only an input's gradient needs a weight transposed, and none is found below the first weight that trains.
+std::unordered_set<TensorId> TransposedWeights(const Module& module) {
+  std::unordered_set<TensorId> weights;
+  for (const Stage& stage : module.stages) {
+    for (const Instruction& next : stage.training.code) {
+      if (next.op.has_gemm() && !next.op.gemm().transpose_b()) weights.insert(next.op.gemm().b());
+      if (next.op.grouped_gemm().backward()) weights.insert(next.op.grouped_gemm().matrices());
+    }
+  }
+  return weights;
+}
+
+}  // namespace
+
+// The embedding and routers stay in bf16.
+Fp8Layers DeclareFp8Layers(Module& module) {
+  const std::vector<const Weight*> weights = NumberedWeights(module);
+  const std::unordered_set<TensorId> transposed = TransposedWeights(module);
   if (!HasBlocks(module)) DeclareDelayedScales(module, std::ssize(weights));
   Fp8Layers layers;
   for (int64_t index = 0; const Weight* weight : weights) {
     Fp8Layer layer = {.index = index++, .weight = weight->value, .matrices = HasBlocks(module) ? 1 : 0};
-    if (!is_fp8(weight->role)) continue;
+    if (!ComputesInFp8(module.spec, weight->role)) continue;
     if (weight->role == Weight::Role::kExperts)
       layer.matrices = module.plan.training().routing().experts() / GroupSize(module.plan, pb::EXPERT);
     if (KeepsFp8Weights(module.spec)) {
       const std::string name = module.tensors.buffer(weight->value).name();
       layer.kept = NewCast(module, name + "8", weight->value, layer, Fp8Role::kWeight, pb::Buffer::WEIGHT);
-      if (!module.recompute.fp8_transposes)
+      if (!module.recompute.fp8_transposes && transposed.contains(weight->value))
         layer.kept_transposed = NewTransposedWeight(module, name + "8_t", layer, pb::Buffer::WEIGHT);
     }
     layers[weight->value] = layers[weight->gradient] = layer;
