@@ -108,7 +108,7 @@ class Quantizer {
       op.set_fast_accumulation(casts.fast_accumulation);
     }
     op.set_scaling(Scaling(op.transpose_a() ? pb::COLUMN_BLOCKS : pb::ROW_BLOCKS));
-    if (caster_.IsBlockwise()) op.clear_workspace();
+    if (op.scaling() == pb::ROW_BLOCKS) op.clear_workspace();
     op.set_a_scale(ScaleOf(op.a()));
     op.set_b_scale(ScaleOf(op.b()));
     op.set_transpose_a(false);

@@ -35,7 +35,7 @@ Kernel Bind(const pb::Activation& op, const BindContext& at) {
   const auto function = static_cast<Nonlinearity>(op.function());
   if (op.scale() != kNoTensor) {
     return Launcher(ActivationCastArgs{
-        .x = CastInput(at, op.x()), .function = function, .result = CastOutput(at, CastOf(op))});
+        .x = CastInput(at, op.x()), .function = function, .result = CastOutput(at.binding(), CastOf(op))});
   }
   return Launcher(ActivationArgs{.x = at.Rows(op.x()),
                                  .out = at.Like(op.x(), op.out()),
@@ -60,7 +60,7 @@ Kernel Bind(const pb::ActivationBackward& op, const BindContext& at) {
     return Launcher(ActivationCastArgs{.x = CastInput(at, op.x()),
                                        .d_out = CastInput(at, op.d_out()),
                                        .function = function,
-                                       .result = CastOutput(at, CastOf(op))});
+                                       .result = CastOutput(at.binding(), CastOf(op))});
   }
   return Launcher(ActivationBackwardArgs{.x = at.Rows(op.x()),
                                          .d_out = at.Like(op.x(), op.d_out()),

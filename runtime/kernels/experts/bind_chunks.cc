@@ -99,8 +99,8 @@ class Turn {
   void AddSort(TensorId tokens, TensorId scale, Matrix sorted) {
     const int top_k = at_.Columns(op_.rows());
     if (scale == kNoTensor) return Add(PermuteArgs{at_.Rows(tokens), sorted, chunk_.rows, top_k});
-    Add(WideningPermuteArgs{Fp8Input(at_, tokens, scale), at_[scale].elements() > 1, sorted, chunk_.rows,
-                            top_k});
+    Add(WideningPermuteArgs{Fp8Input(at_.binding(), tokens, scale), at_[scale].elements() > 1, sorted,
+                            chunk_.rows, top_k});
   }
 
   void AddGemm(GroupedPass pass, Matrix inputs, Matrix outputs, TensorId matrices,

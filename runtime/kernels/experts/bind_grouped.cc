@@ -33,12 +33,13 @@ Kernel MatricesKernel(const pb::GroupedWeightGradient& op, const BindContext& at
   const bool gathers_inputs = op.x_tokens() != kNoTensor;
   const RowGroups groups = GroupsOf(at, op.offsets(), gathers_inputs ? op.x_tokens() : op.d_out_tokens());
   if (op.x_scale() != kNoTensor) {
-    return OnHopperAlone(at, Fp8WeightGradientArgs{.d_out = Fp8Input(at, op.d_out(), op.d_out_scale()),
-                                                   .x = Fp8Input(at, op.x(), op.x_scale()),
-                                                   .total = total,
-                                                   .groups = groups,
-                                                   .blockwise = op.scaling() != pb::PER_TENSOR,
-                                                   .accumulate = at.accumulate()});
+    return OnHopperAlone(at,
+                         Fp8WeightGradientArgs{.d_out = Fp8Input(at.binding(), op.d_out(), op.d_out_scale()),
+                                               .x = Fp8Input(at.binding(), op.x(), op.x_scale()),
+                                               .total = total,
+                                               .groups = groups,
+                                               .blockwise = op.scaling() != pb::PER_TENSOR,
+                                               .accumulate = at.accumulate()});
   }
   return GroupedKernel(at, {.pass = GroupedPass::kWeightGradient,
                             .inputs = at.Like(op.d_out(), op.x()),
@@ -71,8 +72,8 @@ Kernel Bind(const pb::GroupedGemm& op, const BindContext& at) {
   const RowGroups groups = GroupsOf(at, op.offsets(), op.tokens());
   const Matrix out = at.Rows(op.out());
   if (op.x_scale() != kNoTensor) {
-    return OnHopperAlone(at, Fp8GemmArgs{.a = Fp8Input(at, op.x(), op.x_scale()),
-                                         .b = Fp8Input(at, op.matrices(), op.matrices_scale()),
+    return OnHopperAlone(at, Fp8GemmArgs{.a = Fp8Input(at.binding(), op.x(), op.x_scale()),
+                                         .b = Fp8Input(at.binding(), op.matrices(), op.matrices_scale()),
                                          .bias = at.Rows(op.bias()),
                                          .out = out,
                                          .groups = groups,

@@ -10,11 +10,11 @@ namespace mplan::gpu {
 inline Matrix CastInput(const BindContext& at, TensorId id) { return ToMatrix(at.Typed(id, pb::BF16)); }
 
 // Of a cast that needs no squares.
-Fp8Output CastOutput(const BindContext& at, const Cast& cast);
+Fp8Output CastOutput(const Binding& binding, const Cast& cast);
 // The uncast value has these sides.
 BlockOutput BlockOutputOf(const BindContext& at, const Cast& cast, int64_t rows, int64_t cols);
 
-Fp8Matrix Fp8Input(const BindContext& at, TensorId id, TensorId scale);
+Fp8Matrix Fp8Input(const Binding& binding, TensorId id, TensorId scale);
 RowGroups GroupsOf(const BindContext& at, TensorId offsets, TensorId tokens = kNoTensor);
 
 // For our own FP8 GEMMs, which only Hopper has.

@@ -143,9 +143,16 @@ void GroupedGemms(Case& c) {
   }
 }
 
-void DenseGemms(Case& c) {
-  AddBlockwiseGemm(c, {304, 400}, 336, {.addend = true, .bias = true});
-  for (const pb::DType type : {pb::F32, pb::BF16}) AddBlockwiseWeightGradient(c, {304, 400}, 336, type);
+void DenseGemms(Case& c) { AddBlockwiseGemm(c, {304, 400}, 336, {.addend = true, .bias = true}); }
+
+// Without a contest, the first size goes to cuBLASLt if it has a kernel, and the second fills the GPU with
+// ours.
+void DenseWeightGradients(Case& c) {
+  c.plan.mutable_training()->set_deterministic(true);
+  for (const pb::DType type : {pb::F32, pb::BF16}) {
+    AddBlockwiseWeightGradient(c, {304, 400}, 336, type);
+    AddBlockwiseWeightGradient(c, {304, 1488}, 2768, type);
+  }
 }
 
 }  // namespace
@@ -267,6 +274,7 @@ void AddBlockwiseWeightGradient(Case& c, Shape x, int64_t outputs, pb::DType typ
   op.set_b_scale(b.transposed_scales());
   op.set_transpose_b(true);
   op.set_scaling(pb::COLUMN_BLOCKS);
+  op.set_workspace(c.Workspace(kMiB));
   op.set_out(c.Total(type, {outputs, x.cols}));
 }
 
@@ -285,6 +293,7 @@ Checks BlockChecks() {
       {"FP8 activations in blocks and groups", {pb::BF16}, SwigluCasts, SwigluCastFaults, kFp8},
       {"grouped FP8 GEMMs", {pb::BF16}, GroupedGemms, Fp8GemmFaults, kHopper},
       {"blockwise FP8 GEMMs", {pb::BF16}, DenseGemms, Fp8GemmFaults, kHopper},
+      {"blockwise FP8 weight gradients", {pb::BF16}, DenseWeightGradients, Fp8GemmFaults, kHopper},
   };
 }
 

@@ -14,17 +14,10 @@ Kernel BindFused(const auto& op, const BindContext& at) {
 }
 
 // cuBLASLt wants a token's scales far apart, where an all-gather or a chunk of tokens would not find them.
-Kernel BindBlockwise(const pb::Gemm& op, const BindContext& at) {
-  const Fp8Matrix a = Fp8Input(at, op.a(), op.a_scale());
-  const Fp8Matrix b = Fp8Input(at, op.b(), op.b_scale());
+Kernel BindInRowBlocks(const pb::Gemm& op, const BindContext& at) {
   const Matrix out = at.Rows(op.out());
-  if (op.scaling() == pb::COLUMN_BLOCKS) {
-    return OnHopperAlone(
-        at, Fp8WeightGradientArgs{
-                .d_out = a, .x = b, .total = out, .blockwise = true, .accumulate = at.accumulate()});
-  }
-  return OnHopperAlone(at, Fp8GemmArgs{.a = a,
-                                       .b = b,
+  return OnHopperAlone(at, Fp8GemmArgs{.a = Fp8Input(at.binding(), op.a(), op.a_scale()),
+                                       .b = Fp8Input(at.binding(), op.b(), op.b_scale()),
                                        .bias = at.Rows(op.bias()),
                                        .addend = at.accumulate() ? out : at.Rows(op.addend()),
                                        .out = out,
@@ -34,7 +27,7 @@ Kernel BindBlockwise(const pb::Gemm& op, const BindContext& at) {
 }  // namespace
 
 Kernel Bind(const pb::Gemm& op, const BindContext& at) {
-  if (op.scaling() != pb::PER_TENSOR) return BindBlockwise(op, at);
+  if (op.scaling() == pb::ROW_BLOCKS) return BindInRowBlocks(op, at);
   return at.gemms().Bind(op, at.binding(), CustomGemmFor(op, at.binding()));
 }
 Kernel Bind(const pb::SwigluGemm& op, const BindContext& at) { return BindFused(op, at); }

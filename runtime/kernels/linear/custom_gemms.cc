@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/kernels/cuda/tensor_cores.h"
+#include "runtime/kernels/fp8/bind.h"
 #include "runtime/kernels/linear/kernels.h"
 
 namespace mplan::gpu {
@@ -41,6 +42,14 @@ CustomGemm CustomGemmFor(const pb::Gemm& op, const Binding& binding) {
   const View a = binding[op.a()];
   const View b = binding[op.b()];
   const View out = binding[op.out()];
+  if (op.scaling() == pb::COLUMN_BLOCKS) {
+    return Offer(Fp8WeightGradientArgs{.d_out = Fp8Input(binding, op.a(), op.a_scale()),
+                                       .x = Fp8Input(binding, op.b(), op.b_scale()),
+                                       .total = ToMatrix(out),
+                                       .blockwise = true,
+                                       .accumulate = binding.accumulate},
+                 out);
+  }
   const View addend = binding.accumulate ? out : binding[op.addend()];
   const bool alike = std::ranges::all_of(std::array{a, b, addend, out}, [&out](const View& view) {
     return !view || (view.dtype == out.dtype && view.stride == view.cols);

@@ -44,6 +44,7 @@ class Matmul {
       Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, binding[op.a_scale()].data);
       Set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(op.fast_accumulation()));
     }
+    if (op.scaling() == pb::COLUMN_BLOCKS) ScaleInBlocks();
     if (bias_) {
       Set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       Set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias_.data);
@@ -75,6 +76,7 @@ class Matmul {
 
   // Best first, by cuBLASLt's heuristic.
   std::vector<Algorithm> LibraryCandidates() {
+    if (!library_serves_) return {};
     cublasLtMatmulPreferenceOpaque_t wishes{};
     CheckBlas(cublasLtMatmulPreferenceInit(&wishes), "start a search");
     const auto wish = [&wishes](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -159,6 +161,15 @@ class Matmul {
               "describe a GEMM");
   }
 
+  void ScaleInBlocks() {
+#if CUDART_VERSION >= 12090
+    Set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F});
+    Set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F});
+#else
+    library_serves_ = false;
+#endif
+  }
+
   bool InPlace() const { return views_[kC].data == views_[kD].data; }
   std::array<View, 5> Operands() const { return {views_[kA], views_[kB], views_[kC], views_[kD], bias_}; }
 
@@ -169,6 +180,7 @@ class Matmul {
   View bias_;
   std::span<std::byte> workspace_;
   float beta_;
+  bool library_serves_ = true;
   cublasLtMatmulDescOpaque_t operation_{};
   std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts_{};
 };
@@ -264,7 +276,7 @@ Kernel Gemms::Bind(const pb::Gemm& op, const Binding& binding, const CustomGemm&
   const bool deterministic = binding.rank.plan().training().deterministic();
   const auto matmul = std::make_shared<Matmul>(handle_.get(), op, binding, custom, rest);
   std::vector<int64_t> key = {op.transpose_a() ? 1 : 0, op.transpose_b() ? 1 : 0, deterministic ? 1 : 0,
-                              op.fast_accumulation() ? 1 : 0};
+                              op.fast_accumulation() ? 1 : 0, op.scaling()};
   matmul->Describe(key);
   auto found = chosen_.find(key);
   if (found == chosen_.end()) {

@@ -60,7 +60,7 @@ Kernel Bind(const pb::Norm& op, const BindContext& at) {
                       .mean_squares = at.Floats(op.mean_squares())};
   if (!casts) return Launcher(args);
   at.Typed(op.x(), pb::BF16);
-  return Launcher(NormCastArgs{.norm = args, .result = CastOutput(at, CastOf(op))});
+  return Launcher(NormCastArgs{.norm = args, .result = CastOutput(at.binding(), CastOf(op))});
 }
 
 Kernel Bind(const pb::NormBackward& op, const BindContext& at) {

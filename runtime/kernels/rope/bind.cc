@@ -19,7 +19,7 @@ Kernel Bind(const pb::Rope& op, const BindContext& at) {
                 .head_size = static_cast<int>(op.head_size())};
   if (op.scale() != kNoTensor) {
     args.x = CastInput(at, op.x());
-    return Launcher(RopeCastArgs{.rope = args, .result = CastOutput(at, CastOf(op))});
+    return Launcher(RopeCastArgs{.rope = args, .result = CastOutput(at.binding(), CastOf(op))});
   }
   args.out = at.Like(op.x(), op.out());
   return Launcher(args);
