@@ -59,6 +59,9 @@ pb::Gemm GemmOf(const pb::SwigluGemm& op) {
   gemm.set_out(op.projected());
   gemm.set_workspace(op.workspace());
   gemm.set_transpose_b(true);
+  gemm.set_a_scale(op.x_scale());
+  gemm.set_b_scale(op.matrix_scale());
+  gemm.set_fast_accumulation(op.x_scale() != kNoTensor);
   return gemm;
 }
 
@@ -79,7 +82,14 @@ pb::GroupedGemm GemmOf(const pb::GroupedSwigluGemmBackward& op) {
   return gemm;
 }
 
-pb::Activation ActivationOf(const pb::SwigluGemm& op) { return Forward(op); }
+pb::Activation ActivationOf(const pb::SwigluGemm& op) {
+  pb::Activation activation = Forward(op);
+  activation.set_scale(op.scale());
+  activation.set_amax(op.amax());
+  activation.set_transposed(op.transposed());
+  return activation;
+}
+
 pb::ActivationBackward ActivationOf(const pb::SwigluGemmBackward& op) { return Backward(op); }
 pb::Activation ActivationOf(const pb::GroupedSwigluGemm& op) { return OfGroups(op, Forward(op)); }
 

@@ -62,6 +62,25 @@ std::string GemmReason(const pb::Gemm& op, const Context& c) {
                 "FP8 GEMMs take only rows that start at multiples of {} bytes", gpu::kOperandAlignment);
 }
 
+void CheckSwigluGemm(const pb::SwigluGemm& op, const Checker& c) {
+  const Cast cast = CastOf(op);
+  const Dims x = cast ? c[op.x()] : c.Float(op.x());
+  const Dims projected = {cast ? pb::BF16 : x.dtype, x.rows, c[op.matrix()].rows};
+  c.Require(Divides(2, projected.cols), "the matrix must have as many gates as values");
+  c.Is(op.matrix(), {x.dtype, projected.cols, x.cols});
+  c.Is(op.projected(), projected);
+  CheckFp8Operands(c, {op.x(), op.matrix(), op.x_scale(), op.matrix_scale()});
+  CheckResult(c, cast, {projected.dtype, x.rows, projected.cols / 2});
+  c.Require(!cast || (x.dtype == pb::E4M3 && FormatOf(cast, c) == pb::E4M3), "a cast is from E4M3 to E4M3");
+}
+
+std::string SwigluGemmReason(const pb::SwigluGemm& op, const Context& c) {
+  if (!CastOf(op)) return "";
+  return FirstReason({GemmReason(GemmOf(op), c), CastReason(c, {op.out(), op.transposed()}),
+                      Unless(Divides(16, c[op.projected()].cols),
+                             "a fused activation writes FP8 only in whole multiples of 8 columns")});
+}
+
 constexpr Traits kFusedGemm = {kKernel, CostClass::kGemm, kNoWeightRole, kNeverTap};
 
 constexpr auto kFusedWork = [](const auto& op, const Context& c) { return GemmWork(GemmOf(op), c); };
@@ -95,20 +114,13 @@ constinit const Definition<pb::Gemm> kGemmOp = {
 // Where no fused kernel serves these two, cuBLASLt's GEMM and the activation's kernel do.
 constinit const Definition<pb::SwigluGemm> kSwigluGemmOp = {
     .traits = kFusedGemm,
-    .check =
-        [](const pb::SwigluGemm& op, const Checker& c) {
-          const Dims x = c.Float(op.x());
-          const double width = c[op.out()].cols;
-          c.Is(op.out(), {x.dtype, x.rows, width});
-          c.Is(op.matrix(), {x.dtype, 2 * width, x.cols});
-          c.Is(op.projected(), {x.dtype, x.rows, 2 * width});
-        },
+    .check = CheckSwigluGemm,
     .routed = kNotRouted,
     .work = kFusedWork,
     .profile_name = "swiglu_gemm",
     .sizes = kFusedSizes,
     .flavour = kPlain,
-    .support = NoFallback(),
+    .support = {SwigluGemmReason, kWorksInFp32},
 };
 
 constinit const Definition<pb::SwigluGemmBackward> kSwigluGemmBackwardOp = {

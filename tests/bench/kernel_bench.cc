@@ -231,6 +231,8 @@ void BenchSwiglu(const Model& model) {
   fmt::print("  {:<12}TFLOP/s: gate and up {:.0f}, down's input gradient {:.0f}\n", "with swiglu",
              Teraflops(2 * flops, [&](Case& c) { AddSwigluGemm(c, size); }),
              Teraflops(flops, [&](Case& c) { AddSwigluGemmBackward(c, size, {}); }));
+  fmt::print("  {:<12}TFLOP/s: gate and up {:.0f}\n", "  in fp8",
+             Teraflops(2 * flops, [&](Case& c) { AddFp8SwigluGemm(c, size); }));
 }
 
 void BenchArithmetic(const Model& model) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "schema/fused_gemm.h"
 #include "schema/measurement.h"
 #include "schema/work.h"
 #include "tests/compiler/plans.h"
@@ -18,9 +19,13 @@ using Kind = std::pair<KernelShape, std::string>;
 std::set<Kind> KindsOf(const std::string& overrides) {
   pb::Plan plan = TinyPlan(overrides);
   std::set<Kind> kinds;
-  ForEachOp(plan, [&](const pb::Program& program, const pb::Op& op) {
-    for (const bool accumulates : {false, true})
-      kinds.emplace(ShapeOf(plan, program, op, accumulates), FlavourOf(plan, program, op, accumulates));
+  ForEachOp(plan, [&](const pb::Program& program, const pb::Op& whole) {
+    // A fused GEMM is predicted from its parts.
+    const auto parts = PartsOf(whole);
+    for (const pb::Op& op : parts ? std::vector{parts->gemm, parts->activation} : std::vector{whole}) {
+      for (const bool accumulates : {false, true})
+        kinds.emplace(ShapeOf(plan, program, op, accumulates), FlavourOf(plan, program, op, accumulates));
+    }
   });
   return kinds;
 }

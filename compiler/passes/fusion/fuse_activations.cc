@@ -11,8 +11,10 @@
 namespace mplan {
 namespace {
 
+// Of the FP8 GEMMs, only those with fast accumulation leave the warps free for other work.
 bool IsPlain(const pb::Gemm& op) {
-  return op.bias() == kNoTensor && op.addend() == kNoTensor && op.a_scale() == kNoTensor && !op.transpose_a();
+  return op.bias() == kNoTensor && op.addend() == kNoTensor && !op.transpose_a() &&
+         (op.a_scale() == kNoTensor || op.fast_accumulation());
 }
 
 bool IsPlain(const pb::GroupedGemm& op) { return op.bias() == kNoTensor && op.x_scale() == kNoTensor; }
@@ -21,7 +23,12 @@ bool IsForward(const pb::Op& op) {
   return op.has_gemm() ? op.gemm().transpose_b() : !op.grouped_gemm().backward();
 }
 
-bool IsPlainSwiglu(const auto& op) { return op.function() == pb::SWIGLU && !CastOf(op); }
+// The fused kernels write FP8 if and only if they read it.
+bool IsSwigluFor(const pb::Op& gemm, const auto& op) {
+  const Cast cast = CastOf(op);
+  return op.function() == pb::SWIGLU && !cast.NeedsSquares() &&
+         static_cast<bool>(cast) == gemm.gemm().fast_accumulation();
+}
 
 pb::SwigluGemm Fused(const pb::Gemm& gemm, const pb::Activation& activation) {
   pb::SwigluGemm op;
@@ -30,6 +37,11 @@ pb::SwigluGemm Fused(const pb::Gemm& gemm, const pb::Activation& activation) {
   op.set_projected(gemm.out());
   op.set_out(activation.out());
   op.set_workspace(gemm.workspace());
+  op.set_x_scale(gemm.a_scale());
+  op.set_matrix_scale(gemm.b_scale());
+  op.set_scale(activation.scale());
+  op.set_amax(activation.amax());
+  op.set_transposed(activation.transposed());
   return op;
 }
 
@@ -107,14 +119,15 @@ class ActivationFuser {
 
   void Visit(const pb::Activation& op) {
     Instruction* gemm = GemmOf(op.x());
-    if (gemm == nullptr || gemm + 1 != current_ || !IsPlainSwiglu(op) || !IsForward(gemm->op)) return;
+    if (gemm == nullptr || gemm + 1 != current_ || !IsSwigluFor(gemm->op, op) || !IsForward(gemm->op)) return;
     Absorb(gemm->op, op);
     current_->op.clear_kind();
   }
 
   void Visit(const pb::ActivationBackward& op) {
     Instruction* gemm = GemmOf(op.d_out());
-    if (gemm == nullptr || !IsPlainSwiglu(op) || IsForward(gemm->op) || readers_[op.d_out()] != 1) return;
+    if (gemm == nullptr || !IsSwigluFor(gemm->op, op) || IsForward(gemm->op) || readers_[op.d_out()] != 1)
+      return;
     Absorb(gemm->op, op);
     current_->op = std::exchange(gemm->op, {});
   }

@@ -169,7 +169,7 @@ std::string AttentionFaults(Device& gpu, const Case& c) {
   return Faults(gpu, c,
                 {.slack = 3,
                  .repeats = !TakesCudnn(c),
-                 .private_output = in_pieces && TakesCudnn(c) ? forward.stats() : kNoTensor,
+                 .uncompared = {in_pieces && TakesCudnn(c) ? forward.stats() : kNoTensor},
                  .rounded_sums = {c.ops()[1].attention_backward().d_sinks()}});
 }
 

@@ -11,7 +11,9 @@
 #include "runtime/kernels/rope/cases.h"
 #include "runtime/selftest/kernels/table.h"
 #include "schema/fp8_scale.h"
+#include "schema/fused_gemm.h"
 #include "schema/operands.h"
+#include "schema/workspace.h"
 
 namespace mplan {
 namespace {
@@ -71,6 +73,40 @@ pb::Gemm& AddFp8Gemm(Case& c, GemmSize size, pb::DType format, pb::DType out_typ
   return op;
 }
 
+pb::SwigluGemm& AddFp8SwigluGemm(Case& c, GemmSize size, Layouts layouts) {
+  pb::SwigluGemm& op = *c.AddOp().mutable_swiglu_gemm();
+  op.set_x(c.Normal(pb::E4M3, {size.rows, size.depth}));
+  op.set_matrix(c.Normal(pb::E4M3, {2 * size.cols, size.depth}));
+  op.set_x_scale(Scalar(c, 0.5F));
+  op.set_matrix_scale(Scalar(c, 0.125F));
+  op.set_projected(c.Poisoned({size.rows, 2 * size.cols}));
+  op.set_workspace(c.Workspace(kGemmWorkspaceBytes));
+  SetResults(c, op, {size.rows, size.cols}, pb::E4M3, layouts);
+  return op;
+}
+
+std::string Fp8SwigluGemmFaults(Device& gpu, const Case& c) {
+  const pb::SwigluGemm& fused = c.ops()[0].swiglu_gemm();
+  std::string faults = Faults(gpu, c, {.uncompared = {fused.out(), fused.transposed(), fused.amax()}});
+
+  Case both = c;
+  pb::Activation& apart = *both.AddOp().mutable_activation() = ActivationOf(fused);
+  const Shape projected = c.ShapeOf(fused.projected());
+  SetResults(both, apart, {projected.rows, projected.cols / 2}, pb::E4M3, {});
+  both.bind = [&](const pb::Op& op, const Binding& binding) {
+    return c.bind && op.has_swiglu_gemm() ? c.bind(op, binding) : gpu.Bind(op, binding);
+  };
+  const Image result = BoundCase(gpu, both).Run();
+  const auto compare = [&](std::string_view name, TensorId ours, TensorId expected) {
+    if (ours != kNoTensor && both.Values(result, ours) != both.Values(result, expected))
+      faults += fmt::format("swiglu_gemm.{} differs from a separate activation's. ", name);
+  };
+  compare("out", fused.out(), apart.out());
+  compare("transposed", fused.transposed(), apart.transposed());
+  compare("amax", fused.amax(), apart.amax());
+  return faults;
+}
+
 void AddScales(Case& c) {
   pb::Fill& fill = *c.AddOp().mutable_fill();
   fill.set_out(c.Poisoned(pb::F32, {300, kFp8ScaleFloats}));
@@ -127,6 +163,12 @@ void Fp8Gemms(Case& c) {
   AddFp8Gemm(c, {48, 176, 80}, pb::E5M2, pb::BF16);
 }
 
+// Several tiles for each block.
+void HopperSwigluGemm(Case& c) {
+  UseCustomGemms(c);
+  AddFp8SwigluGemm(c, {2608, 1712, 144});
+}
+
 void FusedRope(Case& c) {
   pb::Rope& op = AddRope(c, {72, 640}, 3, 128, {});
   op.set_inverse(true);
@@ -158,6 +200,14 @@ Checks Fp8Checks() {
           [](Case& c) { AddFusedAndApart(c, AddActivationBackward(c, kRows, pb::SWIGLU, {})); },
           FusionFaults),
       InFp8("FP8 rotary gradients", FusedRope, FusionFaults),
+      InFp8(
+          "FP8 GEMMs with SwiGLU", [](Case& c) { AddFp8SwigluGemm(c, {304, 336, 208}); },
+          Fp8SwigluGemmFaults),
+      {"Hopper's FP8 GEMMs with SwiGLU",
+       {pb::BF16},
+       HopperSwigluGemm,
+       Fp8SwigluGemmFaults,
+       KernelCheck::Needs::kHopper},
   };
   std::ranges::move(BlockChecks(), std::back_inserter(checks));
   return checks;

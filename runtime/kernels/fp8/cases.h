@@ -19,6 +19,11 @@ pb::Transpose& AddTranspose(Case& c, Shape shape);
 // `a` has that format, and `b` is E4M3.
 pb::Gemm& AddFp8Gemm(Case& c, GemmSize size, pb::DType format, pb::DType out_type, Options options = {});
 
+pb::SwigluGemm& AddFp8SwigluGemm(Case& c, GemmSize size, Layouts layouts = {});
+// Of a case with one such op. Its product must be the reference's, and its casts must have the bits that the
+// activation's own kernel makes of that product.
+std::string Fp8SwigluGemmFaults(Device& gpu, const Case& c);
+
 // Fills a table of scales, and updates it.
 void AddScales(Case& c);
 

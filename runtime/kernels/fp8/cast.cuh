@@ -5,6 +5,7 @@
 #include <cuda_fp8.h>
 
 #include "runtime/kernels/cuda/chunk.cuh"
+#include "runtime/kernels/cuda/warp.cuh"
 #include "runtime/kernels/fp8/kernels.h"
 
 namespace mplan::gpu {
@@ -95,15 +96,27 @@ class Caster {
   }
 
   // Every thread of the block must call it. Atomics on one address queue up, so only a block that raises
-  // the amax makes one. Floats without a sign order as their bits do.
+  // the amax makes one.
   __device__ void Report(float* amax) const {
-    const float own = fmaxf(__low2float(largest_), __high2float(largest_));
-    if (__syncthreads_or(own > known_) == 0) return;
-    const float largest = BlockReduce(own, 0.0F, [](float a, float b) { return fmaxf(a, b); });
-    if (threadIdx.x == 0) atomicMax(reinterpret_cast<int*>(amax), __float_as_int(largest));
+    if (__syncthreads_or(Largest() > known_) == 0) return;
+    const float largest = BlockReduce(Largest(), 0.0F, [](float a, float b) { return fmaxf(a, b); });
+    if (threadIdx.x == 0) Raise(amax, largest);
+  }
+
+  // The same for one warp.
+  __device__ void ReportWarp(float* amax) const {
+    const float largest = WarpMax(Largest());
+    if (Lane() == 0 && largest > known_) Raise(amax, largest);
   }
 
  private:
+  __device__ float Largest() const { return fmaxf(__low2float(largest_), __high2float(largest_)); }
+
+  // Floats without a sign order as their bits do.
+  __device__ static void Raise(float* amax, float value) {
+    atomicMax(reinterpret_cast<int*>(amax), __float_as_int(value));
+  }
+
   __nv_bfloat162 inverse_scale_;  // A power of two, so its products are exact.
   float known_;                   // The amax when this thread began.
   __nv_bfloat162 largest_ = __float2bfloat162_rn(0);

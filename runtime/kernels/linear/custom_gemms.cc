@@ -36,6 +36,18 @@ bool Takes(const Binding& binding, pb::DType type, std::initializer_list<TensorI
   });
 }
 
+CustomGemm OfferInFp8(const pb::SwigluGemm& op, const Binding& binding) {
+  const Fp8Matrix x = Fp8Input(binding, op.x(), op.x_scale());
+  if (!Takes(binding, pb::E4M3, {op.x(), op.matrix()}) || !Takes(binding, pb::BF16, {op.projected()}) ||
+      x.rows % kFp8Multiple != 0)
+    return {};
+  return Offer(SwigluCastGemmArgs{.x = x,
+                                  .matrix = Fp8Input(binding, op.matrix(), op.matrix_scale()),
+                                  .projected = ToMatrix(binding[op.projected()]),
+                                  .result = CastOutput(binding, CastOf(op))},
+               binding[op.projected()]);
+}
+
 }  // namespace
 
 CustomGemm CustomGemmFor(const pb::Gemm& op, const Binding& binding) {
@@ -61,6 +73,7 @@ CustomGemm CustomGemmFor(const pb::Gemm& op, const Binding& binding) {
 }
 
 CustomGemm CustomGemmFor(const pb::SwigluGemm& op, const Binding& binding) {
+  if (CastOf(op)) return OfferInFp8(op, binding);
   const pb::DType type = binding[op.x()].dtype;
   if (!IsHalf(type) || !Takes(binding, type, {op.x(), op.matrix(), op.projected(), op.out()})) return {};
   return Offer(SwigluGemmArgs{.x = ToMatrix(binding[op.x()]),

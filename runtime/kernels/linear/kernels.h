@@ -28,6 +28,14 @@ struct SwigluGemmArgs {
 };
 void Launch(const SwigluGemmArgs& args, cudaStream_t stream);
 
+// The same in E4M3, with fast accumulation. The rows come in multiples of 16.
+struct SwigluCastGemmArgs {
+  Fp8Matrix x, matrix;
+  Matrix projected;
+  Fp8Output result;
+};
+void Launch(const SwigluCastGemmArgs& args, cudaStream_t stream);
+
 // d_projected is SwiGLU's gradient, given d_y * matrix as that of its result.
 struct SwigluGemmBackwardArgs {
   Matrix d_y, matrix, projected, d_projected;

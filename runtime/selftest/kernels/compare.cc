@@ -94,7 +94,8 @@ std::string CompareOutputs(const Case& c, const Image& ours, const Image& theirs
   std::string faults;
   for (const pb::Op& op : c.ops()) {
     for (const Operand& operand : Operands(op)) {
-      if (!operand.writes || operand.field->use == pb::SCRATCH || operand.tensor == expected.private_output)
+      if (!operand.writes || operand.field->use == pb::SCRATCH ||
+          std::ranges::count(expected.uncompared, operand.tensor) > 0)
         continue;
       const std::string fault =
           CompareTensor(c, operand.tensor, ours, theirs, expected, c.with_spare_rows.contains(op.name()));

@@ -44,7 +44,7 @@ struct Expectation {
   double slack = 1;  // Times the error that the output's own rounding explains.
   bool repeats = true;
   bool fallback = false;
-  TensorId private_output = kNoTensor;  // Its layout is the kernel's own.
+  std::vector<TensorId> uncompared;  // Outputs in a layout of the kernel's own, or that the caller judges.
   // fp32 outputs that sum values of the case's type, and so are no more precise than that.
   std::vector<TensorId> rounded_sums;
 };

@@ -23,6 +23,11 @@ TEST(FuseActivations, TakesPlainDenseProducts) {
     EXPECT_EQ(Fused(overrides), std::pair(true, true)) << overrides;
 }
 
+TEST(FuseActivations, TakesOnlyTheForwardProductInFp8) {
+  for (const std::string more : {"", " train.recompute=selective", " train.recompute=full"})
+    EXPECT_EQ(Fused("train.precision=fp8" + more), std::pair(true, false)) << more;
+}
+
 TEST(FuseActivations, LeavesTheProductThatAddsABias) {
   EXPECT_EQ(Fused("model.bias=true"), std::pair(false, true));
 }
@@ -33,8 +38,8 @@ TEST(FuseActivations, LeavesTheProductThatIsCutForItsTransfer) {
 }
 
 TEST(FuseActivations, LeavesWhatTheKernelCannotRun) {
-  for (const char* overrides :
-       {"cluster.gpu_fp8=false", "model.activation=gelu", "train.precision=fp8", "model.moe.experts=4"})
+  for (const char* overrides : {"cluster.gpu_fp8=false", "model.activation=gelu",
+                                "train.precision=fp8 train.fp8_recipe=blockwise", "model.moe.experts=4"})
     EXPECT_EQ(Fused(overrides), std::pair(false, false)) << overrides;
 }
 

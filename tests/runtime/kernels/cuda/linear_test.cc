@@ -1,6 +1,7 @@
 #include <array>
 
 #include "runtime/kernels/cuda/tensor_cores.h"
+#include "runtime/kernels/fp8/cases.h"
 #include "runtime/kernels/linear/cases.h"
 #include "schema/fused_gemm.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
@@ -144,6 +145,25 @@ TEST_P(CustomGemm, SwigluInFewTiles) {
 
 TEST_P(CustomGemm, SwigluInManyTiles) {
   for (const GemmSize size : kManyTiles) ExpectSwigluMatches(size);
+}
+
+using CustomFp8Gemm = CustomGemm;
+INSTANTIATE_TEST_SUITE_P(Small, CustomFp8Gemm, testing::Values(pb::BF16), TypeName);
+
+TEST_P(CustomFp8Gemm, SwigluInFewTiles) {
+  for (const GemmSize size : {GemmSize{16, 8, 16}, {304, 328, 208}, {256, 512, 384}}) {
+    for (const Layouts layouts : {Layouts{}, {.plain = false}, {.transposed = false}}) {
+      Case c = NewCase();
+      AddFp8SwigluGemm(c, size, layouts);
+      EXPECT_EQ(Fp8SwigluGemmFaults(*gpu_, c), "") << size.rows << layouts.plain << layouts.transposed;
+    }
+  }
+}
+
+TEST_P(CustomFp8Gemm, SwigluInManyTiles) {
+  Case c = NewCase();
+  AddFp8SwigluGemm(c, {2608, 3408, 1296});
+  EXPECT_EQ(Fp8SwigluGemmFaults(*gpu_, c), "");
 }
 
 // A recomputation runs the activation alone, and must get what the forward pass had.
