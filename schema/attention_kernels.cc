@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "schema/kernel_limits.h"
+#include "schema/tensor.h"
 #include "schema/workspace.h"
 
 namespace mplan {
@@ -79,10 +80,27 @@ FlashWorkspace LayOutFlashWorkspace(const AttentionProblem& problem, bool backwa
   return layout;
 }
 
+RoundingWorkspace LayOutRoundingWorkspace(const AttentionProblem& problem, bool backward) {
+  const pb::AttentionShape& shape = problem.shape;
+  if (!shape.fp8()) return {};
+  const int64_t column_bytes = shape.batch() * problem.queries * (backward ? 2 : 1);
+  WorkspaceParts parts;
+  RoundingWorkspace layout;
+  layout.scales = parts.Add(kBufferAlignment);
+  layout.partials = parts.Add(std::ssize(layout.operands) * gpu::kAttentionAmaxPartials * 4);
+  layout.operands = {parts.Add(column_bytes * shape.heads() * shape.qk_size()),
+                     parts.Add(column_bytes * shape.kv_heads() * shape.qk_size()),
+                     parts.Add(column_bytes * shape.kv_heads() * shape.v_size())};
+  if (!backward) layout.out = parts.Add(column_bytes * shape.heads() * shape.v_size());
+  layout.bytes = parts.bytes();
+  return layout;
+}
+
 int64_t AttentionWorkspaceBytes(const pb::Plan& plan, const AttentionProblem& problem, bool backward) {
   if (!TakesCudnn(plan, problem))
     return std::max(kLeastAttentionWorkspaceBytes, LayOutFlashWorkspace(problem, backward).bytes);
-  return kLeastAttentionWorkspaceBytes + (backward ? CudnnBackwardBytes(problem) : 0);
+  return kLeastAttentionWorkspaceBytes + LayOutRoundingWorkspace(problem, backward).bytes +
+         (backward ? CudnnBackwardBytes(problem) : 0);
 }
 
 }  // namespace mplan

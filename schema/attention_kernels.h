@@ -2,6 +2,7 @@
 // and how much scratch memory that needs.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "schema/plan.pb.h"
@@ -33,6 +34,18 @@ struct FlashWorkspace {
 };
 
 FlashWorkspace LayOutFlashWorkspace(const AttentionProblem& problem, bool backward);
+
+// What FP8 attention puts before cuDNN's own workspace: q, k and v rounded to E4M3, and forward the result.
+// The backward pass has them widened again to bf16.
+struct RoundingWorkspace {
+  int64_t scales = 0;
+  int64_t partials = 0;
+  std::array<int64_t, 3> operands = {};
+  int64_t out = 0;
+  int64_t bytes = 0;
+};
+
+RoundingWorkspace LayOutRoundingWorkspace(const AttentionProblem& problem, bool backward);
 
 // Every attention has at least this much, which the sum of the sinks' gradient counts on.
 inline constexpr int64_t kLeastAttentionWorkspaceBytes = int64_t{1} << 20;

@@ -12,6 +12,11 @@ namespace mplan {
 // cuBLASLt's FP8 GEMMs take only sizes that are multiples of this.
 inline constexpr int64_t kFp8Multiple = 16;
 
+// The widest head that cuDNN's FP8 attention takes on every GPU.
+inline constexpr int64_t kMaxFp8AttentionHead = 128;
+
+inline constexpr float kLargestE4m3 = 448;
+
 // A row of the state kFp8Scales.
 struct Fp8Scale {
   float scale = 1;

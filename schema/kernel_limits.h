@@ -53,4 +53,7 @@ inline constexpr int kMaxDeltaNetHead = 128;
 // Its convolution holds a token's earlier inputs in registers.
 inline constexpr int kMaxDeltaNetTaps = 4;
 
+// Of each of q, k and v, when FP8 attention looks for their largest magnitudes.
+inline constexpr int kAttentionAmaxPartials = 256;
+
 }  // namespace mplan::gpu

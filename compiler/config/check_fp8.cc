@@ -56,6 +56,35 @@ void CheckTokens(Review& review) {
                   spec.parallel.context * (splits ? spec.parallel.tensor : 1));
 }
 
+// Only cuDNN has the kernel, and these are its limits.
+void CheckFp8Attention(Review& review) {
+  const Spec& spec = review.spec();
+  const auto refuse_if = [&review](bool conflicts, const KeyList& keys, std::string_view with) {
+    if (!conflicts) return;
+    review.Refuse({.code = "conflicting-keys",
+                   .keys = KeyList{"train.fp8_attention"} + keys,
+                   .message = fmt::format("`train.fp8_attention` has no kernel for {}", with),
+                   .hints = {"remove `train.fp8_attention`, which leaves only attention in bf16"}});
+  };
+  const int64_t size = spec.model.head_size;
+  refuse_if(spec.model.HasMla(), {"model.mla.kv_rank"}, "multi-head latent attention");
+  refuse_if(!spec.model.HasMla() && (size % kFp8Multiple != 0 || size > kMaxFp8AttentionHead),
+            {"model.head_size"},
+            fmt::format("heads of {}, only for multiples of {} up to {}", size, kFp8Multiple,
+                        kMaxFp8AttentionHead));
+  refuse_if(spec.model.seq_length == 1, {"model.seq_length"}, "sequences of one token");
+  refuse_if(spec.model.attention_dropout > 0, {"model.attention_dropout"}, "dropout");
+  refuse_if(spec.data.documents.reset_attention, {"data.documents.reset_attention"},
+            "attention within documents");
+  refuse_if(spec.train.deterministic, {"train.deterministic"}, "a deterministic run");
+  refuse_if(spec.optimizer.qk_clip > 0, {"optimizer.qk_clip"}, "QK-clip");
+  refuse_if(spec.parallel.context > spec.parallel.context_inner,
+            {"parallel.context", "parallel.context_inner"},
+            "context parallelism, unless all of it is Ulysses");
+  refuse_if(spec.cluster.gpu_arch == GpuArchitecture::kAda, {"cluster.gpu_arch", "cluster.profile"},
+            "GPUs before the H100");
+}
+
 }  // namespace
 
 // The user's key overrides the other one of a profile, as any hardware key does.
@@ -107,6 +136,14 @@ void CheckFp8(Review& review) {
   RequireMultiple(review, {"model.moe.shared_ffn_hidden", "parallel.tensor"}, "shared expert columns",
                   model.moe.shared_ffn_hidden, 1, tensor);
   CheckTokens(review);
+  if (spec.train.fp8_head && spec.train.loss_chunk_tokens < kFp8Multiple) {
+    review.Refuse(
+        {.code = "fp8-size",
+         .keys = {"train.loss_chunk_tokens", "train.fp8_head"},
+         .message = fmt::format("an FP8 output layer needs chunks of at least {} tokens", kFp8Multiple),
+         .hints = {fmt::format("set `train.loss_chunk_tokens` to {} or more", kFp8Multiple)}});
+  }
+  if (spec.train.fp8_attention) CheckFp8Attention(review);
 }
 
 }  // namespace mplan

@@ -99,6 +99,10 @@ void KeyTable::DeclareTraining() {
               {"train.precision", "model.tie_embeddings"},
               [this] { return spec_.train.precision == Precision::kFp8 && !spec_.model.tie_embeddings; }},
              false);
+  Add("train.fp8_attention", train.fp8_attention,
+      "Run attention's forward pass in FP8 too, in the layers without a window.")
+      .Default(false)
+      .Needs({"fp8", {"train.precision"}, [&train] { return train.precision == Precision::kFp8; }}, false);
   Add("train.keep_fp8_weights", train.keep_fp8_weights,
       "Cast the weights once a step, for 2 more bytes each, and not in every micro-batch.")
       .Changes(Effect::kNone)

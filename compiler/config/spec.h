@@ -273,6 +273,7 @@ struct TrainSpec {
   Precision precision{};
   Fp8Recipe fp8_recipe{};
   bool fp8_head = false;
+  bool fp8_attention = false;
   bool keep_fp8_weights = true;
   Recompute recompute{};
   bool offload_activations = false;

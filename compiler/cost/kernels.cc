@@ -22,6 +22,8 @@ constexpr double kSoftmaxColumns = 64;
 constexpr double kFp32Slowdown = 15;
 // By the data sheets.
 constexpr double kFp8Speedup = 2;
+// Of cuDNN's forward kernel, in a step of Llama 3 8B's layers on an H200. The softmax is no faster.
+constexpr double kFp8AttentionSpeedup = 1.5;
 // Blockwise GEMMs against those with delayed scales, in a step of Qwen3 30B-A3B's layers on an H100.
 constexpr double kDenseBlockwiseSlowdown = 1.43;
 constexpr double kGroupedBlockwiseSlowdown = 1.1;
@@ -66,7 +68,8 @@ double ArithmeticSeconds(const KernelShape& shape, const Hardware& hardware) {
   const Efficiencies& reached = hardware.efficiencies;
   const double peak = hardware.flops / (shape.type == pb::F32 ? kFp32Slowdown : 1);
   const double of_gemms = shape.type == pb::E4M3 ? kFp8Speedup * reached.fp8_gemm : reached.gemm;
-  return ExecutedFlops(shape) / (peak * (IsAttention(shape.cost) ? reached.attention : of_gemms));
+  const double of_attention = reached.attention * (shape.type == pb::E4M3 ? kFp8AttentionSpeedup : 1);
+  return ExecutedFlops(shape) / (peak * (IsAttention(shape.cost) ? of_attention : of_gemms));
 }
 
 double ScanSeconds(const KernelShape& shape, const Hardware& hardware) {

@@ -199,6 +199,7 @@ TensorId SelfAttention::Attend(Forward& pass, const Heads& heads) const {
   const double scale = model_.attention_scale > 0 ? model_.attention_scale : 1 / std::sqrt(model_.head_size);
   shape.set_scale(model_.HasMla() ? scale * MlaScoreFactor(model_.rope_scaling) : scale);
   shape.set_window(window_);
+  shape.set_fp8(pass.module().spec.train.fp8_attention && window_ == 0);
   if (pass.training() && model_.attention_dropout > 0) {
     *shape.mutable_dropout() = pass.Mask("attention", model_.attention_dropout);
     op.set_global_positions(pass.global_positions());

@@ -37,6 +37,9 @@ void CheckAttention(const Op& op, const Checker& c) {
   c.Is(op.out(), {q.dtype, q.rows, heads * shape.v_size()});
   c.Is(op.stats(), {pb::F32, shape.batch() * heads, Queries(op, c)});
   c.Is(op.document_positions(), {pb::I32, q.rows, 1});
+  c.Require(!shape.fp8() || (q.dtype == pb::BF16 && members == 1 && shape.window() == 0 &&
+                             op.document_positions() == kNoTensor && shape.dropout().probability() == 0),
+            "FP8 attention is plain causal attention of bf16 operands");
   c.DropoutFits(shape.dropout(), op.global_positions(), q.rows);
   const double sinks = heads * c.Members(shape.sink_axis());
   c.Is(op.sinks(), {q.dtype, 1, sinks});
@@ -53,6 +56,7 @@ void CheckAttention(const Op& op, const Checker& c) {
     for (int i = 0; i < shape.head_axes_size(); ++i) all_heads *= c.Members(shape.head_axes(i));
     c.Is(op.largest_scores(), {pb::F32, 1, all_heads});
     c.Require(op.score_limit() > 0, "the scores' limit must be positive");
+    c.Require(!shape.fp8(), "FP8 attention does not find the largest scores");
   }
 }
 
@@ -75,8 +79,12 @@ double SeenKeys(const auto& op, const Context& c) {
 
 template <typename Op>
 OpWork AttentionWork(const Op& op, const Context& c) {
+  // The casts read q, k and v twice and write them once, and forward the result passes through E4M3.
+  const double inputs = c.Bytes(op.q()) + c.Bytes(op.k()) + c.Bytes(op.v());
+  const double of_casts = kIsBackward<Op> ? 3 * inputs : 2 * inputs + c.Bytes(op.out());
   return {.flops = 2 * c[op.q()].rows * op.shape().heads() * SeenKeys(op, c) * SummedHeadSizes(op),
-          .bytes = c.OperandBytes()};
+          .bytes = c.OperandBytes() + (op.shape().fp8() ? of_casts : 0),
+          .in_fp8 = op.shape().fp8() && !kIsBackward<Op>};
 }
 
 // Those of attention with as many FLOPs, one head size and no window.
@@ -166,7 +174,8 @@ constinit const Definition<pb::AttentionBackward> kAttentionBackwardOp = {
                           {op.global_positions(), "token_ids"},
                           {AreApart(c, op.d_q(), op.d_k()), "d_kv"},
                           {op.document_positions(), "document_positions"},
-                          {op.shape().kv_heads() < op.shape().heads(), "shared_kv"}});
+                          {op.shape().kv_heads() < op.shape().heads(), "shared_kv"},
+                          {op.shape().fp8(), "fp8"}});
         },
     .support = {AttentionReason<pb::AttentionBackward>, kHoldsScores},
 };

@@ -1,5 +1,7 @@
 """Both FP8 recipes, in every layout."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,7 @@ EXPERTS = {
 }
 
 HEAD = {"train.fp8_head": True}
+ATTENTION = {"train.fp8_attention": True, "train.deterministic": False}
 
 # By name: the model's keys, the GPUs and the layout's keys.
 LAYOUTS = {
@@ -114,6 +117,15 @@ LAYOUTS = {
         HEAD | {"parallel.tensor": 2, "parallel.tensor_overlap": True},
     ),
     "head-prediction": ({"model.mtp.layers": 1}, 4, HEAD | {"parallel.pipeline": 2, "parallel.fsdp": True}),
+    "attention": (
+        {
+            "model.head_size": 32,
+            "model.window": 8,
+            "model.layer_types": ["sliding_attention", "full_attention"],
+        },
+        2,
+        ATTENTION | {"parallel.context": 2, "parallel.context_inner": 2, "train.recompute": "selective"},
+    ),
     "own-experts": (EXPERTS, 1, {}),
     "woven-experts": (EXPERTS, 2, {"parallel.expert": 2, "parallel.expert_dispatch": "overlapped"}),
     "biased-experts": (
@@ -284,3 +296,48 @@ def test_experts_that_stay_in_bf16_are_named_and_tune_never_causes_that(tmp_path
     for width, splits in [(48, False), (64, True)]:
         layouts = run("mplan", "tune", config, f"--set=model.ffn_hidden={width}", "--top", 500).stdout
         assert ("expert tensor 2" in layouts) == splits
+
+
+def test_fp8_attention_rounds_only_the_layers_without_a_window(tmp_path):
+    settings = FP8 | LAYOUTS["attention"][0] | ATTENTION
+    ours = train_in(tmp_path, settings, "cpu")
+    lines = run("mplan", "dump", tmp_path / "plan.pb").stdout.splitlines()
+    kinds = {("window:" in line, "fp8: true" in line) for line in lines if "= attention" in line}
+    assert kinds == {(True, False), (False, True)}
+    plain = train_in(tmp_path / "plain", settings | {"train.fp8_attention": False}, "cpu")
+    assert ours.column("loss")[0] != plain.column("loss")[0]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "more"),
+    [
+        ("model.head_size", 256, {}),
+        ("model.attention_dropout", 0.1, {}),
+        ("data.documents.reset_attention", True, {"data.documents.end_token": 0}),
+        ("train.deterministic", True, {}),
+        ("parallel.context", 2, {"cluster.gpus_per_node": 2}),
+        ("cluster.gpu_arch", "ada", {}),
+    ],
+)
+def test_fp8_attention_is_refused_where_no_kernel_serves_it(tmp_path, key, value, more):
+    settings = FP8 | ATTENTION | {"model.head_size": 32} | more | {key: value}
+    errors = run("mplan", "check", write_config(tmp_path, settings), status=1).stderr
+    assert "`train.fp8_attention` has no kernel for" in errors
+    assert key.rpartition(".")[2] in errors
+    run("mplan", "check", write_config(tmp_path, settings | {"train.fp8_attention": False}))
+
+
+@pytest.mark.parametrize("more", [{}, {"train.fp8_recipe": "blockwise", "model.moe.experts": 2}])
+def test_weights_below_the_first_that_trains_get_no_transpose(tmp_path, more):
+    frozen = {"optimizer.frozen": ["embedding*", "layers.[0-1].*"]}
+    ours = train_in(tmp_path, FP8 | more | frozen, "cpu")
+    dump = run("mplan", "dump", tmp_path / "plan.pb").stdout
+    assert set(re.findall(r"@layers\.(\d)\.\S+8_t", dump)) == {"2", "3"}
+    whole = train_in(tmp_path / "whole", FP8 | more, "cpu").tensors("gradients", 1)
+    for name, gradient in ours.tensors("gradients", 1).items():
+        np.testing.assert_equal(gradient, whole[name])
+
+
+def test_an_fp8_head_refuses_chunks_that_it_would_exceed(tmp_path):
+    config = write_config(tmp_path, FP8 | HEAD | {"train.loss_chunk_tokens": 8})
+    assert "chunks of at least 16 tokens" in run("mplan", "check", config, status=1).stderr

@@ -72,6 +72,8 @@ def test_fp8_and_small_memory_end_within_a_percent_of_bf16(tmp_path, english):
     options = {"bf16": {}, "all": SMALL_MEMORY} | {key: {key: value} for key, value in SMALL_MEMORY.items()}
     options["fp8"] = {"train.precision": "fp8"}
     options["fp8-head"] = options["fp8"] | {"train.fp8_head": True}
+    options["fp8-attention"] = options["fp8"] | {"train.fp8_attention": True}
+    options["blockwise"] = options["fp8"] | {"train.fp8_recipe": "blockwise"}
     options["blockwise-head"] = options["fp8-head"] | {"train.fp8_recipe": "blockwise"}
     final = {
         name: statistics.mean(train(tmp_path / name, settings | option, device="cuda").column("loss")[-100:])

@@ -94,8 +94,7 @@ void ChunkLosses(Tensors& tensors, Code& code, int64_t most_tokens, int64_t row_
 void ChunkLosses(Module& module) {
   // Keeps each chunk of every operand aligned.
   const int64_t row_multiple = module.spec.train.fp8_head ? kFp8Multiple : 8;
-  const int64_t most_tokens =
-      std::max<int64_t>(module.spec.train.loss_chunk_tokens / row_multiple, 1) * row_multiple;
+  const int64_t most_tokens = module.spec.train.loss_chunk_tokens / row_multiple * row_multiple;
   for (Graph* graph : module.Graphs()) ChunkLosses(module.tensors, graph->code, most_tokens, row_multiple);
 }
 

@@ -79,6 +79,40 @@ Kernel Then(Kernel first, const auto& args) {
   }};
 }
 
+// Were the backward pass to take q and k as they came, its weights would not be the forward pass's, and with
+// large scores would sum to far more than 1.
+Kernel BindInFp8(const AttentionOperands& operands, const BindContext& at) {
+  const bool backward = operands.backward();
+  const RoundingWorkspace layout = LayOutRoundingWorkspace(operands.Problem(), backward);
+  if (std::ssize(operands.workspace) < layout.bytes)
+    throw NoKernel("the plan leaves FP8 attention no workspace");
+  std::byte* const start = operands.workspace.data();
+  const auto move_to = [&](View& view, int64_t offset) {
+    view = {start + offset, backward ? pb::BF16 : pb::E4M3, view.rows, view.cols, view.cols};
+    return view.data;
+  };
+  RoundOperandsArgs round = {.rows = operands.q.rows,
+                             .widens = backward,
+                             .partials = reinterpret_cast<float*>(start + layout.partials),
+                             .scales = reinterpret_cast<Fp8AttentionScales*>(start + layout.scales)};
+  AttentionOperands rounded = operands;
+  rounded.workspace = operands.workspace.subspan(layout.bytes);
+  for (int i = 0; View* view : {&rounded.q, &rounded.k, &rounded.v}) {
+    round.operands[i] = {ToHeadRows(*view), view->cols, move_to(*view, layout.operands[i])};
+    ++i;
+  }
+  if (!backward) {
+    move_to(rounded.out, layout.out);
+    rounded.scales = round.scales;
+  }
+  const Kernel kernel = {.launch = [round, attend = BindCudnn(rounded, at).launch](Stream stream) {
+    Launch(round, ToCuda(stream));
+    attend(stream);
+  }};
+  return backward ? kernel
+                  : Then(kernel, WidenResultArgs{rounded.out.data, round.scales, ToMatrix(operands.out)});
+}
+
 LargestScoresArgs LargestScoresOf(const pb::Attention& op, const AttentionOperands& operands,
                                   const RowStats& stats, const BindContext& at) {
   const pb::AttentionShape& shape = op.shape();
@@ -103,8 +137,10 @@ Kernel BindEither(const auto& op, const BindContext& at) {
   const AttentionOperands operands(op, at);
   const AttentionProblem problem = operands.Problem();
   const bool takes_cudnn = TakesCudnn(at.rank().plan(), problem);
-  Kernel kernel = takes_cudnn ? BindCudnn(operands, at) : BindFlash(operands, op.workspace(), at);
   const pb::AttentionShape& shape = op.shape();
+  if (shape.fp8() && !takes_cudnn) throw NoKernel("only cuDNN has FP8 attention");
+  Kernel kernel = takes_cudnn ? (shape.fp8() ? BindInFp8 : BindCudnn)(operands, at)
+                              : BindFlash(operands, op.workspace(), at);
   const RowStats stats = {
       .data = operands.stats.As<float>(),
       .batch = shape.batch(),

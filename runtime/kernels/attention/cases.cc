@@ -97,6 +97,7 @@ pb::Attention& AddAttention(Case& c, const AttentionCase& size) {
   shape.set_v_size(size.v_size);
   shape.set_scale(size.scale);
   shape.set_window(size.window);
+  shape.set_fp8(size.fp8);
   shape.set_context_axis(pb::CONTEXT);
   shape.add_head_axes(pb::TENSOR);
   if (size.dropout > 0) SetDropout(*shape.mutable_dropout(), size.dropout);
@@ -162,12 +163,13 @@ bool TakesCudnn(const Case& c) {
                              op.document_positions() != kNoTensor});
 }
 
-// The kernels round the softmax and its gradient to 16 bits on their way to the next GEMM.
+// The kernels round the softmax and its gradient to 16 bits on their way to the next GEMM. In FP8, the
+// softmax and the result keep four bits fewer, and the scores are summed in about 14.
 std::string AttentionFaults(Device& gpu, const Case& c) {
   const pb::Attention& forward = c.ops()[0].attention();
   const bool in_pieces = c.tensor(forward.k()).rows() > c.tensor(forward.q()).rows();
   return Faults(gpu, c,
-                {.slack = 3,
+                {.slack = forward.shape().fp8() ? 16.0 : 3.0,
                  .repeats = !TakesCudnn(c),
                  .uncompared = {in_pieces && TakesCudnn(c) ? forward.stats() : kNoTensor},
                  .rounded_sums = {c.ops()[1].attention_backward().d_sinks()}});
@@ -319,6 +321,12 @@ Checks AttentionChecks() {
                  .scale = 2,
                  .score_limit = 70}),
        AttentionFaults},
+      {"FP8 attention",
+       {pb::BF16},
+       Building(
+           {.batch = 2, .heads = 4, .kv_heads = 2, .qk_size = 128, .queries = 384, .keys = 384, .fp8 = true}),
+       AttentionFaults,
+       KernelCheck::Needs::kHopper},
       {"MLA's shared key", kAllTypes, [](Case& c) { AddSharedKeys(c, 16, 8); }},
   };
   std::ranges::copy(FlashChecks(), std::back_inserter(checks));

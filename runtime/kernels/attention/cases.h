@@ -23,6 +23,7 @@ struct AttentionCase {
   uint64_t document_length = 0;  // The mean. 0: no documents.
   bool sinks = false;
   float score_limit = 0;
+  bool fp8 = false;
 };
 
 pb::Attention& AddAttention(Case& c, const AttentionCase& size);

@@ -46,7 +46,8 @@ class Layout {
   SdpaProblem Problem(const Piece& piece) const {
     const auto [d_k, d_v] = KeyGradients(piece);
     return {.backward = operands_.backward(),
-            .type = ToType(operands_.q.dtype),
+            .type = operands_.scales != nullptr ? Type::kBf16 : ToType(operands_.q.dtype),
+            .fp8 = operands_.scales != nullptr,
             .batch = shape_.batch(),
             .heads = shape_.heads(),
             .kv_heads = shape_.kv_heads(),
@@ -83,7 +84,8 @@ class Layout {
             .seed_and_offset = shape_.dropout().probability() > 0
                                    ? reinterpret_cast<uint64_t*>(operands_.workspace.data())
                                    : nullptr,
-            .workspace = operands_.workspace.data() + OwnWorkspaceBytes()};
+            .workspace = operands_.workspace.data() + OwnWorkspaceBytes(),
+            .scales = operands_.scales};
   }
 
   std::vector<MergeKeyGradientsArgs> Merges() const {
@@ -111,7 +113,7 @@ class Layout {
 
   // Of the first sequence.
   static void* Row(const View& view, int64_t row) {
-    return view ? view.data + row * view.stride * kHalfBytes : nullptr;
+    return view ? view.data + row * view.stride * ElementBytes(view.dtype) : nullptr;
   }
   TokenStrides Strides(const View& view) const {
     return {view.rows / shape_.batch() * view.stride, view.stride};

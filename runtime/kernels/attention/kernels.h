@@ -86,6 +86,39 @@ struct AttentionSeedArgs {
 };
 void Launch(const AttentionSeedArgs& args, cudaStream_t stream);
 
+// What cuDNN's FP8 attention multiplies by, and measures. It wants each of them aligned.
+struct Fp8AttentionScales {
+  struct alignas(16) Factor {
+    float value;
+  };
+  Factor of_operands[3];
+  Factor of_weights, to_weights, to_out;
+  Factor weights_amax, out_amax;
+};
+
+// Rounds q, k and v to E4M3, each with the least power of two that fits it, and packs their rows.
+struct RoundOperandsArgs {
+  struct Operand {
+    HeadRows x;
+    int64_t cols;
+    void* out;
+  };
+  Operand operands[3];
+  int64_t rows;
+  bool widens;  // To bf16 again.
+  float* partials;
+  Fp8AttentionScales* scales;
+};
+void Launch(const RoundOperandsArgs& args, cudaStream_t stream);
+
+// From E4M3 with the scale of v, to bf16.
+struct WidenResultArgs {
+  const std::byte* x;
+  const Fp8AttentionScales* scales;
+  Matrix out;
+};
+void Launch(const WidenResultArgs& args, cudaStream_t stream);
+
 // Some neighbouring tokens of each sequence.
 struct TokenRun {
   int64_t first = 0;

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "runtime/kernels/attention/kernels.h"
 #include "runtime/kernels/cuda/bind_context.h"
 #include "schema/attention_kernels.h"
 
@@ -38,6 +39,7 @@ struct AttentionOperands {
   const int64_t* global_positions;
   View q, k, v, out, stats, document_positions, d_out, d_q, d_k, d_v;
   std::span<std::byte> workspace;
+  Fp8AttentionScales* scales = nullptr;  // If q, k, v and out are E4M3.
 };
 
 // Where the two pieces of a context rank's queries start in their sequence.

@@ -12,6 +12,7 @@
 
 #include "runtime/kernels/attention/head_run.h"
 #include "runtime/kernels/random.h"
+#include "schema/fp8_scale.h"
 #include "support/units.h"
 
 namespace mplan::reference {
@@ -24,14 +25,24 @@ at::Tensor ToHeads(const at::Tensor& rows, int64_t batch, int64_t heads) {
 
 at::Tensor ToRows(const at::Tensor& heads) { return heads.transpose(1, 2).flatten(2).flatten(0, 1); }
 
+// To E4M3 and back, with the scale that fits `measure`.
+at::Tensor Rounded(const at::Tensor& x, const at::Tensor& measure) {
+  const float scale = Fp8ScaleFor(measure.abs().max().item<float>(), kLargestE4m3);
+  return (x / scale).clamp(-kLargestE4m3, kLargestE4m3).to(at::kFloat8_e4m3fn).to(at::kFloat) * scale;
+}
+
 // Attention and AttentionBackward share the fields that this reads.
 template <typename Op>
 class Inputs {
  public:
   Inputs(const Op& op, const Arena& arena) : op_(op), shape_(op.shape()), arena_(arena) {
-    queries = ToHeads(arena.Float(op.q()), shape_.batch(), shape_.heads());
-    keys = ToHeads(arena.Float(op.k()), shape_.batch(), shape_.kv_heads()).repeat_interleave(Sharing(), 1);
-    values = ToHeads(arena.Float(op.v()), shape_.batch(), shape_.kv_heads()).repeat_interleave(Sharing(), 1);
+    const auto read = [this](TensorId id, int64_t heads) {
+      const at::Tensor rows = arena_.Float(id);
+      return ToHeads(shape_.fp8() ? Rounded(rows, rows) : rows, shape_.batch(), heads);
+    };
+    queries = read(op.q(), shape_.heads());
+    keys = read(op.k(), shape_.kv_heads()).repeat_interleave(Sharing(), 1);
+    values = read(op.v(), shape_.kv_heads()).repeat_interleave(Sharing(), 1);
   }
 
   int64_t Sharing() const { return shape_.heads() / shape_.kv_heads(); }
@@ -117,7 +128,8 @@ void Run(const pb::Attention& op, const Arena& arena) {
   const at::Tensor weights = scores.softmax(3);
   // The largest weight is exp(largest score - log-sum-exp), and cannot underflow.
   arena.Store(op.stats(), scores.amax(3) - weights.amax(3).log());
-  arena.Store(op.out(), ToRows(inputs.Drop(inputs.OfKeys(weights)).matmul(inputs.values)));
+  const at::Tensor out = ToRows(inputs.Drop(inputs.OfKeys(weights)).matmul(inputs.values));
+  arena.Store(op.out(), op.shape().fp8() ? Rounded(out, arena.Float(op.v())) : out);
 }
 
 void Run(const pb::AttentionBackward& op, const Arena& arena) {

@@ -12,7 +12,27 @@ namespace fe = cudnn_frontend;
 using Tensor = fe::graph::Tensor_attributes;
 using TensorPtr = std::shared_ptr<Tensor>;
 
-enum Uid : uint8_t { kQ = 1, kK, kV, kOut, kStats, kDOut, kDQ, kDK, kDV, kSeed, kOffset };
+enum Uid : uint8_t {
+  kQ = 1,
+  kK,
+  kV,
+  kOut,
+  kStats,
+  kDOut,
+  kDQ,
+  kDK,
+  kDV,
+  kSeed,
+  kOffset,
+  kQScale,
+  kKScale,
+  kVScale,
+  kWeightsScale,
+  kToWeights,
+  kToOut,
+  kWeightsAmax,
+  kOutAmax
+};
 
 void CheckCudnn(cudnnStatus_t status, std::string_view action) {
   if (status != CUDNN_STATUS_SUCCESS)
@@ -24,7 +44,8 @@ void CheckCudnn(cudnnStatus_t status, std::string_view action) {
 class Sdpa::Graph {
  public:
   explicit Graph(const SdpaProblem& problem) : problem_(problem) {
-    graph.set_io_data_type(problem.type == Type::kBf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
+    const auto half = problem.type == Type::kBf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF;
+    graph.set_io_data_type(problem.fp8 ? fe::DataType_t::FP8_E4M3 : half)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     const TensorPtr q = graph.tensor(Queries(Tensor(), kQ, problem.qk_size, problem.q));
@@ -32,6 +53,8 @@ class Sdpa::Graph {
     const TensorPtr v = graph.tensor(Keys(Tensor(), kV, problem.v_size, problem.v));
     if (problem.backward) {
       AddBackward(q, k, v);
+    } else if (problem.fp8) {
+      AddFp8Forward(q, k, v);
     } else {
       AddForward(q, k, v);
     }
@@ -73,6 +96,18 @@ class Sdpa::Graph {
     Stats(stats->set_output(true));
   }
 
+  void AddFp8Forward(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v) {
+    const auto factor = [this](Uid uid) { return Scalar(uid, fe::DataType_t::FLOAT); };
+    const auto [out, stats, weights_amax, out_amax] = graph.sdpa_fp8(
+        q, k, v, factor(kQScale), factor(kKScale), factor(kVScale), factor(kWeightsScale), factor(kToWeights),
+        factor(kToOut), Causal<fe::graph::SDPA_fp8_attributes>().set_generate_stats(true));
+    Queries(out->set_output(true), kOut, problem_.v_size, problem_.out);
+    Stats(stats->set_output(true));
+    // It insists on finding these, which nothing reads.
+    OneElement(weights_amax->set_output(true), kWeightsAmax, fe::DataType_t::FLOAT);
+    OneElement(out_amax->set_output(true), kOutAmax, fe::DataType_t::FLOAT);
+  }
+
   void AddBackward(const TensorPtr& q, const TensorPtr& k, const TensorPtr& v) {
     const auto [d_q, d_k, d_v] =
         graph.sdpa_backward(q, k, v, graph.tensor(Queries(Tensor(), kOut, problem_.v_size, problem_.out)),
@@ -103,13 +138,16 @@ class Sdpa::Graph {
         .set_stride({problem_.heads * problem_.queries, problem_.queries, 1, 1});
   }
 
-  TensorPtr Scalar(Uid uid) {
-    return graph.tensor(Tensor()
-                            .set_uid(uid)
-                            .set_data_type(fe::DataType_t::INT64)
-                            .set_dim({1, 1, 1, 1})
-                            .set_stride({1, 1, 1, 1})
-                            .set_alignment(sizeof(int64_t)));
+  static Tensor OneElement(auto&& tensor, Uid uid, fe::DataType_t type) {
+    return tensor.set_uid(uid)
+        .set_data_type(type)
+        .set_dim({1, 1, 1, 1})
+        .set_stride({1, 1, 1, 1})
+        .set_alignment(sizeof(int64_t));
+  }
+
+  TensorPtr Scalar(Uid uid, fe::DataType_t type = fe::DataType_t::INT64) {
+    return graph.tensor(OneElement(Tensor(), uid, type));
   }
 
   SdpaProblem problem_;
@@ -145,6 +183,16 @@ void Sdpa::Run(const SdpaPointers& pointers, cudaStream_t stream) const {
   if (pointers.seed_and_offset != nullptr) {
     addresses[kSeed] = pointers.seed_and_offset;
     addresses[kOffset] = pointers.seed_and_offset + 1;
+  }
+  if (Fp8AttentionScales* const scales = pointers.scales) {
+    addresses.insert({{kQScale, &scales->of_operands[0]},
+                      {kKScale, &scales->of_operands[1]},
+                      {kVScale, &scales->of_operands[2]},
+                      {kWeightsScale, &scales->of_weights},
+                      {kToWeights, &scales->to_weights},
+                      {kToOut, &scales->to_out},
+                      {kWeightsAmax, &scales->weights_amax},
+                      {kOutAmax, &scales->out_amax}});
   }
   CheckCudnn(cudnnSetStream(cudnn_.get(), stream), "take a stream");
   if (fe::error_t status = graph_->graph.execute(cudnn_.get(), addresses, pointers.workspace);

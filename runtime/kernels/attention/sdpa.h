@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/kernels/cuda/matrix.h"
+#include "runtime/kernels/attention/kernels.h"
 
 struct cudnnContext;
 
@@ -24,6 +24,7 @@ struct TokenStrides {
 struct SdpaProblem {
   bool backward = false;
   Type type = Type::kBf16;
+  bool fp8 = false;  // Only forward: q, k, v and the result are E4M3 in place of that type.
   int64_t batch = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -55,6 +56,7 @@ struct SdpaPointers {
   void* d_v;
   uint64_t* seed_and_offset;
   void* workspace;
+  Fp8AttentionScales* scales;
 };
 
 std::shared_ptr<cudnnContext> OpenCudnn();

@@ -13,7 +13,6 @@
 namespace mplan::reference {
 namespace {
 
-constexpr float kLargestE4m3 = 448;
 constexpr float kLargestE5m2 = 57344;
 
 // Rounded elements, still in fp32, and any scales of their blocks.

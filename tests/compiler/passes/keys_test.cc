@@ -187,6 +187,7 @@ void AddRun(std::vector<Case>& cases) {
   Add(cases, "cluster.gpus_per_node=2 parallel.fsdp=true", "parallel", {{"check_every_gather", "true"}});
   Add(cases, "train.precision=fp8", "train",
       {{"keep_fp8_weights", "false"}, {"fp8_recipe", "blockwise"}, {"fp8_head", "true"}});
+  Add(cases, "train.precision=fp8 model.head_size=16", "train", {{"fp8_attention", "true"}});
   Add(cases, "train.precision=fp8", "cluster", {{"gpu_fp8", "false"}});
   Add(cases, "train.micro_batch=3", "train", {{"round_batch_down", "true"}});
   Add(cases, "train.eval_steps=1", "train", {{"eval_interval", "2"}});

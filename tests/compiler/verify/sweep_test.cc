@@ -104,6 +104,10 @@ std::string RandomLayout(Dice& dice) {
   if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
     set("train.keep_fp8_weights", dice.OneIn(2));
     set("train.fp8_head", dice.OneIn(2));
+    if (dice.OneIn(4)) {
+      set("train.fp8_attention", true);
+      set("model.head_size", 16);
+    }
     set("train.fp8_recipe", dice.Of({"delayed", "blockwise"}));
     set("model.ffn_hidden", dice.Of({64, 512}));
   }

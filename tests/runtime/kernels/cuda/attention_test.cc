@@ -3,7 +3,9 @@
 #include "runtime/kernels/attention/cases.h"
 #include "runtime/kernels/attention/sdpa.h"
 #include "runtime/kernels/cuda/binder.h"
+#include "runtime/kernels/linear/gemm.h"
 #include "schema/attention_kernels.h"
+#include "schema/fp8_scale.h"
 #include "support/error.h"
 #include "support/units.h"
 #include "tests/runtime/kernels/cuda/fixture.h"
@@ -181,6 +183,20 @@ INSTANTIATE_TEST_SUITE_P(
                     Trial{"InDocuments", {1, 32, 8, 128, 4096, 4096}}.InDocuments(700),
                     Trial{"Latent", {1, 16, 16, 192, 4096, 4096}}.Values(128).Apart()),
     TrialName);
+
+using Fp8Attention = GpuTest;
+
+TEST_F(Fp8Attention, MatchesItsReferenceForEveryHeadThatTheCompilerTakes) {
+  if (!gpu::HasFp8() || gpu::CurrentArchitecture() == pb::Target::ADA)
+    GTEST_SKIP() << "needs Hopper or later";
+  for (int64_t head = kFp8Multiple; head <= kMaxFp8AttentionHead; head += kFp8Multiple) {
+    const int64_t length = head == kFp8Multiple ? 16 : 328;
+    Trial trial = {"", {2, 4, 2, head, length, length}};
+    trial.size.fp8 = true;
+    trial.size.apart = trial.size.sinks = head == 64;
+    EXPECT_EQ(AttentionFaults(*gpu_, trial.Build()), "") << head;
+  }
+}
 
 // A refusal that FallbackReason does not foresee would stop a user's run.
 class AttentionSupport : public Attention {};
