@@ -18,7 +18,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from programs import BIN, FROZEN_ROUTER, WORKLOADS, Record, output_of, read_metrics
+from programs import BIN, FROZEN_ROUTER, WORKLOADS, Record, output_of, packed_settings, read_metrics
 
 MEAN_TARGET = 0.03
 WORST_TARGET = 0.08
@@ -33,10 +33,13 @@ class Run:
     config: str
     settings: str = ""
     stage: int | None = None  # The pipeline rank to rehearse.
-    counts: bool = True
 
 
-LLAMA_8L, LLAMA_1B, MOE = (str(WORKLOADS[name]) for name in ("llama2-7b-8l", "llama-1b", "moe-16e"))
+def workload(name: str) -> str:
+    return str(WORKLOADS[name])
+
+
+LLAMA_8L, LLAMA_1B, MOE = map(workload, ("llama2-7b-8l", "llama-1b", "moe-16e"))
 FP8 = " train.precision=fp8"
 FULL = " train.recompute=full"
 SELECTIVE = " train.recompute=selective"
@@ -56,8 +59,6 @@ def shaped(**model: int) -> str:
     return "".join(f" model.{key}={value}" for key, value in model.items())
 
 
-GPT2_XL = shaped(layers=12, hidden=1600, heads=25, ffn_hidden=6400)
-QWEN2_SMALL = shaped(layers=24, hidden=896, heads=14, kv_heads=2, ffn_hidden=4864, vocab=151936)
 QWEN2_MEDIUM = shaped(layers=28, hidden=1536, heads=12, kv_heads=2, ffn_hidden=8960, vocab=151936)
 OLMOE = shaped(layers=4, hidden=2048, heads=16, ffn_hidden=1024, vocab=50304)
 OLMOE += " model.moe.experts=64 model.moe.top_k=8"
@@ -65,32 +66,27 @@ OLMOE += " model.moe.experts=64 model.moe.top_k=8"
 RUNS = {
     "cuda": [
         Run("llama2-7b-8l", LLAMA_8L),
-        Run("llama2-7b-8l, full", LLAMA_8L, "train.global_batch=4" + FULL),
-        Run("llama2-7b-8l, fp8", LLAMA_8L, FP8),
         Run("llama2-7b-8l, fp8, full", LLAMA_8L, "train.global_batch=4" + FP8 + FULL),
+        Run("llama3-8b-8l, fp8", workload("llama3-8b-8l"), FP8),
+        Run("llama3-8b-8l-packed", workload("llama3-8b-8l-packed")),
+        Run("qwen3-30b-4l", workload("qwen3-30b-4l")),
+        Run("qwen3-30b-4l, fp8", workload("qwen3-30b-4l"), FP8),
+        Run("deepseek-v3-2l", workload("deepseek-v3-2l"), "train.global_batch=8"),
+        Run("deepseek-v3-2l, fp8", workload("deepseek-v3-2l"), "train.global_batch=8" + FP8),
+        Run("gpt-oss-20b-2l", workload("gpt-oss-20b-2l")),
+        Run("qwen3.5-35b-4l", workload("qwen3.5-35b-4l"), "train.global_batch=8"),
         Run("llama-1b", LLAMA_1B),
-        Run("llama-1b, fp8", LLAMA_1B, FP8),
         Run(
             "llama-1b, 8, selective, small",
             LLAMA_1B,
             "train.micro_batch=8" + SELECTIVE + SMALL_MEMORY,
         ),
         Run("gpt2-124m", "gpt2-124m", "train.global_batch=128"),
-        Run(
-            "llama3-8b, 4 layers",
-            "llama3-8b",
-            "model.layers=4 cluster.nodes=1 parallel.tensor=1 train.global_batch=2",
-        ),
         Run("moe-16e", MOE, BALANCED),
-        Run("(moe-16e, router learning)", MOE, counts=False),
-        Run("moe-16e, 32", MOE, "train.micro_batch=32" + BALANCED),
         Run("moe-16e, 8, fp8, full", MOE, "train.micro_batch=8" + BALANCED + FP8 + FULL),
-        Run("llama2-13b, rehearsed", "llama2-13b", NODES + "16", stage=0),
         Run("llama2-70b, rehearsed", "llama2-70b", NODES + "16", stage=0),
         Run("llama2-70b, fp8, rehearsed", "llama2-70b", NODES + "16" + FP8 + SELECTIVE, stage=3),
         Run("mixtral-8x7b, rehearsed", "mixtral-8x7b", NODES + "32 optimizer.min_lr=0" + BALANCED, stage=0),
-        Run("GPT-2 XL, 12 layers", "gpt2-124m", "train.micro_batch=8 train.global_batch=64" + GPT2_XL),
-        Run("Qwen2 0.5B's shape", LLAMA_8L, "train.micro_batch=2" + QWEN2_SMALL),
         Run("Qwen2 1.5B's shape, fp8", LLAMA_8L, "train.global_batch=4" + QWEN2_MEDIUM + FP8),
         Run("OLMoE's shape, 4 layers", LLAMA_8L, "train.micro_batch=2" + OLMOE + BALANCED),
     ],
@@ -136,13 +132,10 @@ def start(run: Run, profile: Path, device: str, steps: int, *options: object) ->
     )
     with tempfile.TemporaryDirectory() as folder:
         plan = Path(folder, "plan.pb")
-        output_of(
-            BIN / "mplan",
-            "compile",
-            *config_of(run, profile, "train.steps=1000", "data.synthetic=true"),
-            "-o",
-            plan,
+        data = (
+            packed_settings(Path(folder)) if run.config.endswith("-packed.toml") else ["data.synthetic=true"]
         )
+        output_of(BIN / "mplan", "compile", *config_of(run, profile, "train.steps=1000", *data), "-o", plan)
         output_of(BIN / "mrun", plan, "--device", device, "--stop-after", steps, *rehearsal, *options)
 
 
@@ -208,14 +201,13 @@ def compare(folder: Path) -> bool:
         measured = statistics.median(steps["step_seconds"][len(steps["step_seconds"]) // 2 :])
         predicted = predicted_seconds(run, explain(run, folder / "profile.toml"))
         plain = predicted_seconds(run, explain(run, folder / "profile.toml", "cluster.measured.kernels=[]"))
-        if run.counts:
-            errors.append(abs(predicted / measured - 1))
+        errors.append(abs(predicted / measured - 1))
         load = f"{steps['expert_load_max'][-1]:>15.2f}x" if steps["expert_load_max"] else ""
         print(f"{run.name:<32}{1e3 * measured:>12.1f}{1e3 * predicted:>11.1f}", end="")
         print(f"{predicted / measured - 1:>+8.1%}{plain / measured - 1:>+14.1%}{load}")
     if not errors:
         return False
-    mean, worst, wanted = statistics.mean(errors), max(errors), sum(run.counts for run in runs)
+    mean, worst, wanted = statistics.mean(errors), max(errors), len(runs)
     print(f"{len(errors)} of {wanted} runs: mean error {mean:.1%} (target {MEAN_TARGET:.0%}), ", end="")
     print(f"worst {worst:.1%} (target {WORST_TARGET:.0%})")
     return len(errors) == wanted and mean < MEAN_TARGET and worst < WORST_TARGET

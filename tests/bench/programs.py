@@ -77,3 +77,9 @@ def write_packed_dataset(prefix: Path) -> None:
     with prefix.with_suffix(".bin").open("wb") as tokens:
         for length in DOCUMENTS * rounds:
             array("H", [*draw.choices(range(1, vocab), k=length - 1), 0]).tofile(tokens)
+
+
+def packed_settings(folder: Path) -> list[str]:
+    """Writes that dataset to the folder, and returns the settings that train on it."""
+    write_packed_dataset(folder / "packed")
+    return [f'data.paths=["{folder}/packed"]', f"data.cache_dir={folder}", "train.eval_steps=0"]

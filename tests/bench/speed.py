@@ -22,8 +22,8 @@ from programs import (
     WORKLOADS,
     Record,
     output_of,
+    packed_settings,
     read_metrics,
-    write_packed_dataset,
 )
 
 GIB = 2**30
@@ -56,12 +56,7 @@ def run_ours(workload: str, steps: int, micro_batch: int | None, overrides: list
     with tempfile.TemporaryDirectory() as folder:
         plan, metrics = Path(folder, "plan.pb"), Path(folder, "metrics.jsonl")
         if workload.endswith("-packed"):
-            write_packed_dataset(Path(folder, "packed"))
-            settings += [
-                f'--set=data.paths=["{folder}/packed"]',
-                f"--set=data.cache_dir={folder}",
-                "--set=train.eval_steps=0",
-            ]
+            settings += [f"--set={setting}" for setting in packed_settings(Path(folder))]
         output_of(BIN / "mplan", "compile", WORKLOADS[workload], *settings, "-o", plan)
         explained = json.loads(output_of(BIN / "mplan", "explain", plan, "--json"))
         first_step_seconds = train(plan, metrics)
