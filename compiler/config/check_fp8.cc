@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "compiler/config/checks.h"
@@ -59,12 +60,21 @@ void CheckTokens(Review& review) {
 // Only cuDNN has the kernel, and these are its limits.
 void CheckFp8Attention(Review& review) {
   const Spec& spec = review.spec();
-  const auto refuse_if = [&review](bool conflicts, const KeyList& keys, std::string_view with) {
+  const auto is_full = [](const LayerSpec& layer) { return layer.window == 0 && !layer.has_delta_net; };
+  if (std::ranges::none_of(TrainedLayers(spec.model), is_full)) {
+    review.Warn({.code = "no-effect",
+                 .keys = {"train.fp8_attention", "model.window", "model.layer_types"},
+                 .message = "`train.fp8_attention` has no effect, as no layer has full attention"});
+    return;
+  }
+  const auto refuse_if = [&review](bool conflicts, const KeyList& keys, std::string_view with,
+                                   std::vector<std::string> hints = {}) {
     if (!conflicts) return;
+    hints.emplace_back("set `train.fp8_attention` to false here");
     review.Refuse({.code = "conflicting-keys",
                    .keys = KeyList{"train.fp8_attention"} + keys,
                    .message = fmt::format("`train.fp8_attention` has no kernel for {}", with),
-                   .hints = {"remove `train.fp8_attention`, which leaves only attention in bf16"}});
+                   .hints = std::move(hints)});
   };
   const int64_t size = spec.model.head_size;
   refuse_if(spec.model.HasMla(), {"model.mla.kv_rank"}, "multi-head latent attention");
@@ -78,9 +88,10 @@ void CheckFp8Attention(Review& review) {
             "attention within documents");
   refuse_if(spec.train.deterministic, {"train.deterministic"}, "a deterministic run");
   refuse_if(spec.optimizer.qk_clip > 0, {"optimizer.qk_clip"}, "QK-clip");
-  refuse_if(spec.parallel.context > spec.parallel.context_inner,
-            {"parallel.context", "parallel.context_inner"},
-            "context parallelism, unless all of it is Ulysses");
+  refuse_if(
+      spec.parallel.context > spec.parallel.context_inner, {"parallel.context", "parallel.context_inner"},
+      "context parallelism, unless all of it is Ulysses",
+      {fmt::format("set `parallel.context_inner` to {}, if the heads allow it", spec.parallel.context)});
   refuse_if(spec.cluster.gpu_arch == GpuArchitecture::kAda, {"cluster.gpu_arch", "cluster.profile"},
             "GPUs before the H100");
 }

@@ -90,6 +90,7 @@ std::vector<Layout> DenseSplits(const Spec& spec, const Layout& wanted) {
       Layout split{
           .tensor = tensor, .sequence = tensor > 1 && length / context % tensor == 0, .context = context};
       if (context == wanted.context) split.context_inner = wanted.context_inner;
+      if (spec.train.fp8_attention) split.context_inner = context;
       splits.push_back(split);
       split.tensor_overlap = true;
       if (split.sequence) splits.push_back(split);
@@ -192,7 +193,8 @@ std::vector<std::string> OverridesFor(const Layout& layout, const Spec& spec) {
     set("parallel.tensor_overlap", layout.tensor_overlap);
   }
   set("parallel.context", layout.context);
-  if (spec.parallel.context_inner > 1) set("parallel.context_inner", layout.context_inner);
+  if (spec.parallel.context_inner > 1 || layout.context_inner > 1)
+    set("parallel.context_inner", layout.context_inner);
   if (spec.model.moe.experts > 0) {
     set("parallel.expert", layout.expert);
     set("parallel.expert_tensor", layout.expert_tensor);

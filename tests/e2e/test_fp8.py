@@ -341,3 +341,13 @@ def test_weights_below_the_first_that_trains_get_no_transpose(tmp_path, more):
 def test_an_fp8_head_refuses_chunks_that_it_would_exceed(tmp_path):
     config = write_config(tmp_path, FP8 | HEAD | {"train.loss_chunk_tokens": 8})
     assert "chunks of at least 16 tokens" in run("mplan", "check", config, status=1).stderr
+
+
+def test_fp8_attention_without_full_attention_is_idle(tmp_path):
+    settings = FP8 | ATTENTION | {"model.window": 8, "cluster.gpus_per_node": 2, "parallel.context": 2}
+    assert "no layer has full attention" in run("mplan", "check", write_config(tmp_path, settings)).stderr
+
+
+def test_tune_splits_the_context_for_fp8_attention_by_heads(tmp_path):
+    config = write_config(tmp_path, FP8 | ATTENTION | {"model.head_size": 32, "cluster.gpus_per_node": 2})
+    assert "context 2" in run("mplan", "tune", config, "--top", 500).stdout

@@ -326,7 +326,7 @@ Checks AttentionChecks() {
        Building(
            {.batch = 2, .heads = 4, .kv_heads = 2, .qk_size = 128, .queries = 384, .keys = 384, .fp8 = true}),
        AttentionFaults,
-       KernelCheck::Needs::kHopper},
+       KernelCheck::Needs::kHopperOrLater},
       {"MLA's shared key", kAllTypes, [](Case& c) { AddSharedKeys(c, 16, 8); }},
   };
   std::ranges::copy(FlashChecks(), std::back_inserter(checks));

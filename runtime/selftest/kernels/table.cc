@@ -1,5 +1,6 @@
 #include "runtime/selftest/kernels/table.h"
 
+#include "runtime/kernels/cuda/handles.h"
 #include "runtime/kernels/cuda/tensor_cores.h"
 #include "runtime/kernels/linear/gemm.h"
 
@@ -9,6 +10,7 @@ bool CanRun(const KernelCheck& check) {
   switch (check.needs) {
     case KernelCheck::Needs::kFp8: return gpu::HasFp8();
     case KernelCheck::Needs::kHopper: return gpu::BestTensorCores() == gpu::TensorCores::kHopper;
+    case KernelCheck::Needs::kHopperOrLater: return gpu::CurrentGpu().major >= 9;
     case KernelCheck::Needs::kNothing: break;
   }
   return true;

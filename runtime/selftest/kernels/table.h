@@ -13,7 +13,7 @@
 namespace mplan {
 
 struct KernelCheck {
-  enum class Needs : uint8_t { kNothing, kFp8, kHopper };
+  enum class Needs : uint8_t { kNothing, kFp8, kHopper, kHopperOrLater };
 
   std::string_view name;
   std::vector<pb::DType> types;  // It is built and judged once in each.

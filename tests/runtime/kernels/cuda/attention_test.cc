@@ -3,7 +3,7 @@
 #include "runtime/kernels/attention/cases.h"
 #include "runtime/kernels/attention/sdpa.h"
 #include "runtime/kernels/cuda/binder.h"
-#include "runtime/kernels/linear/gemm.h"
+#include "runtime/selftest/kernels/table.h"
 #include "schema/attention_kernels.h"
 #include "schema/fp8_scale.h"
 #include "support/error.h"
@@ -187,8 +187,7 @@ INSTANTIATE_TEST_SUITE_P(
 using Fp8Attention = GpuTest;
 
 TEST_F(Fp8Attention, MatchesItsReferenceForEveryHeadThatTheCompilerTakes) {
-  if (!gpu::HasFp8() || gpu::CurrentArchitecture() == pb::Target::ADA)
-    GTEST_SKIP() << "needs Hopper or later";
+  if (!CanRun({.needs = KernelCheck::Needs::kHopperOrLater})) GTEST_SKIP() << "needs Hopper or later";
   for (int64_t head = kFp8Multiple; head <= kMaxFp8AttentionHead; head += kFp8Multiple) {
     const int64_t length = head == kFp8Multiple ? 16 : 328;
     Trial trial = {"", {2, 4, 2, head, length, length}};
