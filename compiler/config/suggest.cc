@@ -17,7 +17,11 @@ struct Advice {
 };
 
 // Settings of other trainers that have no key here.
-constexpr std::array<Advice, 8> kAdvice = {{
+constexpr Advice kTrackers = {
+    "wandb wandb_project wandb_entity wandb_exp_name use_wandb report_to mlflow",
+    "run `mtrack` on the file of `mrun --metrics`, to send it to Weights & Biases or MLflow"};
+constexpr std::array<Advice, 9> kAdvice = {{
+    kTrackers,
     {"data dp data_parallel data_parallel_size world_size",
      "the data-parallel size is what remains: `cluster.nodes` x `cluster.gpus_per_node` over tensor x "
      "context x "
@@ -46,6 +50,9 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kTableSyn
     {"hardware", "cluster"},
     {"architecture", "model"},
 }};
+
+// These say nothing of what was meant, without their table.
+constexpr std::string_view kVagueNames = "cache dir every file folder kind name path project size time type";
 
 bool HasName(const std::vector<std::string>& names, const std::string& folded) {
   return std::ranges::find(names, folded, Folded) != names.end();
@@ -132,7 +139,12 @@ UnknownKey ExplainUnknownKey(const KeyTable& table, const std::string& name, con
     return {diagnostic, {}};
   }
 
-  KeyList meant = Prefer(parent, KeysCalled(table, Folded(leaf)));
+  const auto plausible = [&](KeyList keys) {
+    if (!parent.empty() && HasName(Words(kVagueNames), Folded(leaf)))
+      std::erase_if(keys, [parent](const std::string& key) { return !key.starts_with(parent); });
+    return keys;
+  };
+  KeyList meant = plausible(Prefer(parent, KeysCalled(table, Folded(leaf))));
   if (!meant.empty() && LeafOf(meant.front()) == leaf) {
     KeyList homes;
     for (const std::string& key : meant) homes.push_back(fmt::format("[{}]", TableOf(key)));
@@ -143,7 +155,7 @@ UnknownKey ExplainUnknownKey(const KeyTable& table, const std::string& name, con
     return {diagnostic, meant};
   }
 
-  if (meant.empty()) meant = Guess(table, parent, leaf);
+  if (meant.empty()) meant = plausible(Guess(table, parent, leaf));
   if (meant.size() <= 2) {
     for (const std::string& key : meant)
       diagnostic.notes.push_back(fmt::format("`{}`: {}", key, table.Find(key)->help));
@@ -154,13 +166,16 @@ UnknownKey ExplainUnknownKey(const KeyTable& table, const std::string& name, con
 }
 
 UnknownTable ExplainUnknownTable(const KeyTable& table, const std::string& name, const Location& location) {
+  Diagnostic diagnostic{
+      .location = location, .code = "unknown-table", .message = fmt::format("unknown table `[{}]`", name)};
+  if (HasName(Words(kTrackers.names), Folded(LeafOf(name)))) {
+    diagnostic.hints.emplace_back(kTrackers.hint);
+    return {diagnostic, {}};
+  }
   const std::optional<std::string> meant = GuessTable(table, TableOf(name), LeafOf(name));
-  return {{.location = location,
-           .code = "unknown-table",
-           .message = fmt::format("unknown table `[{}]`", name),
-           .hints = {meant ? fmt::format("did you mean `[{}]`?", *meant)
-                           : FallbackHint(table, TableOf(name), "")}},
-          meant};
+  diagnostic.hints.push_back(meant ? fmt::format("did you mean `[{}]`?", *meant)
+                                   : FallbackHint(table, TableOf(name), ""));
+  return {diagnostic, meant};
 }
 
 }  // namespace mplan
