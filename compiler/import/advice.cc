@@ -2,9 +2,14 @@
 
 #include <fmt/core.h>
 
+#include <array>
+#include <utility>
+
 #include "compiler/compile.h"
 #include "compiler/config/presets.h"
+#include "compiler/config/text.h"
 #include "schema/segments.h"
+#include "support/shell_quote.h"
 #include "support/units.h"
 
 namespace mplan::importer {
@@ -32,6 +37,47 @@ bool WarnOfLookalike(const Translation& run, const ModelSpec& model, int64_t par
     return true;
   }
   return false;
+}
+
+void PointToMtrack(const Translation& run) {
+  const auto value_of = [&run](std::string_view names) {
+    for (const std::string& name : Words(names)) {
+      const GivenFlag* given = run.flags.Find(name);
+      if (given != nullptr && !HasUnknown(given->values[0])) return given->values[0];
+    }
+    return std::string();
+  };
+  if (!run.flags.Has("wandb-project") && !run.flags.Has("wandb-project-name")) return;
+  std::string project = value_of("wandb-project wandb-project-name");
+  const std::string entity = value_of("wandb-entity wandb-entity-name");
+  const std::string name = value_of("wandb-exp-name");
+  if (project.empty()) project = "PROJECT";
+  run.session.report.Note(
+      fmt::format("for Weights & Biases, give the job `--metrics FILE`, and run `mtrack FILE --wandb {}{}` "
+                  "on a login node",
+                  ShellQuote(entity.empty() ? project : entity + "/" + project),
+                  name.empty() ? "" : " --name " + ShellQuote(name)));
+}
+
+// Flags that change no training, and whose absence a user would notice all the same.
+void NameMissedFlags(const Translation& run) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kMissed = {{
+      {"log-params-norm", "`log.norms_interval` logs each layer's norms"},
+      {"log-num-zeros-in-grad log-energy", "nothing here logs that"},
+      {"profile use-pytorch-profiler", "`mrun --profile` times each op, and writes a trace"},
+      {"record-memory-history", "`mplan explain --html` shows the memory through a step"},
+      {"check-weight-hash-across-dp-replicas-interval", "each step checks for silent corruption"},
+      {"exit-duration-in-mins", "a run saves and stops before its job's time limit"},
+      {"fp8-dot-product-attention fp8-multi-head-attention",
+       "`train.fp8_attention` runs its forward pass in FP8"},
+      {"fp8-output-proj", "`train.fp8_head` runs the output layer in FP8"},
+  }};
+  for (const auto& [names, instead] : kMissed) {
+    std::vector<std::string> given = Words(names);
+    std::erase_if(given, [&run](const std::string& name) { return !run.flags.Has(name); });
+    if (!given.empty())
+      run.session.report.Note(fmt::format("left out `--{}`; {}", Join(given, "` and `--"), instead));
+  }
 }
 
 }  // namespace
@@ -70,11 +116,8 @@ void Advise(const Translation& run, const Spec& spec, int64_t parameters) {
   if (is_default("train.precision", "fp32"))
     run.Warn("", "full-precision", "without `--bf16` or `--fp16` the run is in fp32, which is slow on a GPU",
              {"set `train.precision` to \"bf16\""});
-  if (run.flags.Has("wandb-project") || run.flags.Has("wandb-project-name")) {
-    run.session.report.Note(
-        "for Weights & Biases, give the job `--metrics FILE`, and run `mtrack FILE --wandb PROJECT` on a "
-        "login node");
-  }
+  PointToMtrack(run);
+  NameMissedFlags(run);
   if (model.moe.experts_per_rank > 0) {
     run.session.report.Note(
         fmt::format("FastMoE counts experts on each GPU, so a layer has {} in all", model.moe.experts));

@@ -163,7 +163,8 @@ constexpr FlagRow kRows[] = {
     Derive("fp8-recipe=delayed", "train.fp8_recipe",
            "`blockwise` is taken over. Any other becomes `delayed`, with a note."),
     Derive("fp8-margin=0 fp8-interval=1 fp8-amax-history-len= fp8-amax-compute-algo= "
-           "no-fp8-wgrad fp8-dot-product-attention fp8-multi-head-attention first-last-layers-bf16",
+           "no-fp8-wgrad fp8-dot-product-attention fp8-multi-head-attention fp8-output-proj "
+           "first-last-layers-bf16",
            "train.precision",
            "The recipes here are fixed, and a note names the flags that they do not follow."),
     Copy("recompute-granularity=", "train.recompute"),

@@ -84,7 +84,7 @@ constexpr FlagRow kRows[] = {
          "fault-injector-fault-probabilities= fault-injector-fault-types= fault-injector-mtti-seconds= "
          "fault-injector-offset-seconds= fault-injector-seed= fim-eod-token= fim-fragment-rate= "
          "fim-middle-token= fim-no-prefix= fim-pad-token= fim-prefix-token= fim-split-sample= fim-spm-rate= "
-         "fim-suffix-token= fp4-param-gather fp4-quantizer-factory= fp4-recipe= fp8-output-proj "
+         "fim-suffix-token= fp4-param-gather fp4-quantizer-factory= fp4-recipe= "
          "fp8-quantizer-factory= kitchen-attention-backend= lion-beta1= lion-beta2= "
          "logits-load-decode-threads= logits-load-ignore-errors logits-load-kd-loss-alpha= "
          "logits-load-msc-prefetch-depth= logits-load-prefetch-factor= logits-save-dtype= "

@@ -15,7 +15,7 @@ constexpr std::array<std::string_view, 3> kSwitches = {"fp8-format", "fp8-hybrid
 // The table's neutral values are not among the flags that were given.
 constexpr std::string_view kRecipeFlags =
     "fp8-margin fp8-interval fp8-amax-history-len fp8-amax-compute-algo no-fp8-wgrad "
-    "fp8-dot-product-attention fp8-multi-head-attention first-last-layers-bf16";
+    "first-last-layers-bf16";
 
 }  // namespace
 

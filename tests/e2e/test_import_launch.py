@@ -103,5 +103,18 @@ def test_what_is_no_launch_is_pointed_to(script, message, tmp_path):
 
 
 def test_a_wandb_project_is_pointed_to_mtrack(tmp_path):
-    assert "mtrack FILE --wandb" in imported(tmp_path, f"{LAUNCH} --wandb-project p")[1]
+    flags = "--wandb-project p --wandb-entity team --wandb-exp-name 'a $b'"
+    assert "mtrack FILE --wandb team/p --name 'a $b'`" in imported(tmp_path, f"{LAUNCH} {flags}")[1]
     assert "mtrack" not in imported(tmp_path, LAUNCH)[1]
+
+
+def test_flags_that_would_be_missed_are_named_with_what_takes_their_place(tmp_path):
+    instead = {
+        "--log-params-norm": "log.norms_interval",
+        "--profile": "mrun --profile",
+        "--fp8-dot-product-attention": "train.fp8_attention",
+        "--fp8-output-proj": "train.fp8_head",
+    }
+    notes = imported(tmp_path, f"{LAUNCH} {' '.join(instead)}")[1]
+    for flag, other in instead.items():
+        assert f"left out `{flag}`; `{other}`" in notes
