@@ -17,6 +17,8 @@ import secrets
 import signal
 import sys
 import time
+import urllib.parse
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
@@ -37,6 +39,8 @@ complete -o default -F _mtrack_complete mtrack
 POLL_SECONDS = 2
 RECORDS_AT_ONCE = 500
 LONGEST_LINE = 64 << 20
+# Weights & Biases' client buffers what it is given, and loses that if it is killed.
+WANDB_BUFFER_SECONDS = 60
 
 # The names are those of mrun's TensorBoard tags.
 SYSTEM_FIELDS = {"tokens_per_s", "step_seconds", "mfu", "device_bytes"}
@@ -104,6 +108,10 @@ def flattened(config: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
+def checkpoint_key(record: Record, key: str) -> str:
+    return str(record.get("config", {}).get("checkpoint", {}).get(key) or "")
+
+
 class MetricsFile:
     """What mrun has appended, one run after another. A line counts once it has its end."""
 
@@ -111,23 +119,32 @@ class MetricsFile:
         self.path, self.file = path, file
         self.first: Record = {}
         self.is_over = False  # Another run follows.
+        self.earlier: dict[
+            str, Record
+        ] = {}  # The first record of each run so far, by its checkpoints' folder.
 
     def begin_run(self) -> bool:
         """Whether it has a record yet."""
         self.first, self.is_over = {}, False
         for start, record in self.lines():
-            self.first = record
+            folder = checkpoint_key(record, "dir")
+            self.first = self.earlier[folder] = (
+                record if record["step"] == 1 else self.earlier.get(folder, record)
+            )
             self.file.seek(start)
             return True
         return False
 
     def starts_another_run(self, record: Record) -> bool:
-        """With the same config, it is a restart from before the first checkpoint."""
-        return (
-            record["step"] == 1
-            and "config" in record
-            and self.first.get("config", record["config"]) != record["config"]
-        )
+        """A branch is one, and so is its parent after it. A run whose folder has only moved is not."""
+        if "config" not in record or "config" not in self.first:
+            return False
+        if record["step"] == 1:
+            # With the same config, it is a restart from before the first checkpoint.
+            return bool(self.first["config"] != record["config"])
+        folder = checkpoint_key(record, "dir")
+        is_elsewhere = folder != checkpoint_key(self.first, "dir")
+        return is_elsewhere and (folder in self.earlier or checkpoint_key(record, "branch_from") != "")
 
     def lines(self) -> Iterator[tuple[int, Record]]:
         """Each further record, and where it starts."""
@@ -180,7 +197,8 @@ class MetricsFile:
 class Progress:
     """What has been sent of one run to one place, in a file that only one mtrack may hold."""
 
-    def __init__(self, folder: Path, key: str, stack: contextlib.ExitStack) -> None:
+    def __init__(self, folder: Path, key: str, buffer_seconds: float, stack: contextlib.ExitStack) -> None:
+        """What was sent within the last `buffer_seconds` before a kill is sent again."""
         folder.mkdir(exist_ok=True)
         self.path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
         lock = stack.enter_context(self.path.with_suffix(".lock").open("w"))
@@ -190,9 +208,12 @@ class Progress:
             raise TrackError("another mtrack is already sending this run there") from error
         stored = json.loads(self.path.read_text()) if self.path.exists() else {}
         self.run: str = stored.get("run", secrets.token_hex(8))
+        stored = stored.get("settled", stored)
         self.trained: int = stored.get("trained", 0)
         # Stored weights may be scored in any order.
         self.others: set[str] = set(stored.get("others", []))
+        self.buffer_seconds = buffer_seconds
+        self.positions: deque[tuple[float, Record]] = deque()  # The first has left the client's buffer.
         self.save()
 
     def forget(self) -> None:
@@ -208,10 +229,18 @@ class Progress:
         return is_new
 
     def save(self) -> None:
+        self.positions.append((time.monotonic(), {"trained": self.trained, "others": list(self.others)}))
+        self.settle(self.buffer_seconds, has_moved=True)
+
+    def settle(self, buffer_seconds: float, has_moved: bool = False) -> None:
+        while len(self.positions) > 1 and time.monotonic() - self.positions[1][0] >= buffer_seconds:
+            self.positions.popleft()
+            has_moved = True
+        if not has_moved:
+            return
+        settled = {"settled": self.positions[0][1]} if len(self.positions) > 1 else {}
         partial = self.path.with_suffix(".partial")
-        partial.write_text(
-            json.dumps({"run": self.run, "trained": self.trained, "others": list(self.others)})
-        )
+        partial.write_text(json.dumps({"run": self.run, **self.positions[-1][1], **settled}))
         partial.replace(self.path)
 
 
@@ -340,12 +369,19 @@ class Follower:
             ["WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE"] if args.wandb else ["MLFLOW_EXPERIMENT_NAME"]
         )
         key = json.dumps([first, args.wandb, args.mlflow, *map(os.environ.get, variables)])
-        progress = Progress(place.with_name(f"{place.name}.mtrack"), key, stack)
+        buffer_seconds = WANDB_BUFFER_SECONDS if args.wandb else 0
+        progress = Progress(place.with_name(f"{place.name}.mtrack"), key, buffer_seconds, stack)
         name = args.name or f"{place.parent.name}/{place.stem}"
+        say(f"connecting to {'Weights & Biases' if args.wandb else 'MLflow'}")
         tracker: Tracker = (
             Wandb(args.wandb, name, progress) if args.wandb else Mlflow(args.mlflow, name, progress)
         )
-        stack.callback(tracker.close)
+
+        def close() -> None:
+            tracker.close()
+            progress.settle(0)
+
+        stack.callback(close)
         return tracker, progress
 
     def send_run(self, metrics: MetricsFile, tracker: Tracker, progress: Progress) -> None:
@@ -361,6 +397,7 @@ class Follower:
                 sent, known = sent + len(fresh), known + len(batch) - len(fresh)
                 if self.is_told_to_stop:
                     break
+            progress.settle(progress.buffer_seconds)
             if metrics.is_over or not self.waits():
                 break
         say(f"sent {sent:,} records, up to step {progress.trained:,}; {known:,} more had been sent before")
@@ -383,8 +420,21 @@ class Follower:
                     self.send_run(metrics, tracker, progress)
                 if not metrics.is_over or self.is_told_to_stop:
                     return
-                say("another config starts at step 1, and becomes another run")
+                say("another run follows in the file")
                 metrics.begin_run()
+
+
+def server_of(uri: str) -> str:
+    """Moves a login to the client's variables, since the client prints its URI."""
+    if re.match(r"([^/]*@)?[\w.-]+:\d+(/|$)", uri):
+        raise argparse.ArgumentTypeError("it must start with http:// or https://")
+    parts = urllib.parse.urlsplit(uri)
+    if parts.scheme not in ("http", "https"):
+        return uri
+    if parts.username:
+        os.environ["MLFLOW_TRACKING_USERNAME"] = urllib.parse.unquote(parts.username)
+        os.environ["MLFLOW_TRACKING_PASSWORD"] = urllib.parse.unquote(parts.password or "")
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], path=parts.path.rstrip("/")).geturl()
 
 
 class PrintCompletion(argparse.Action):
@@ -403,7 +453,7 @@ def main() -> int:
     tracker.add_argument(
         "--wandb", metavar="PROJECT", help="a project of Weights & Biases, or ENTITY/PROJECT"
     )
-    tracker.add_argument("--mlflow", metavar="URI", help="a tracking server of MLflow")
+    tracker.add_argument("--mlflow", metavar="URI", type=server_of, help="a tracking server of MLflow")
     parser.add_argument("--name", help="of the run (default: the file's folder and name)")
     parser.add_argument("--once", action="store_true", help="send what the file holds now, and exit")
     parser.add_argument("--version", action="version", version=f"mtrack {VERSION}")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -220,6 +221,51 @@ def test_scores_in_any_order_and_a_second_run_in_the_file_all_arrive(tmp_path, s
     for name in ("DATA/en/web", "DATA/en_web", "web"):
         points = client.get_metric_history(first.info.run_id, f"test_by_source/{name}")
         assert sorted(point.step for point in points) == [3, 9]
+
+
+def test_a_branch_in_its_parents_file_is_a_run_of_its_own(tmp_path, server):
+    from mlflow import MlflowClient
+
+    def start(steps, loss, **checkpoint):
+        first, *rest = ({"step": step, "loss": loss} for step in steps)
+        return [first | {"config": {"checkpoint": checkpoint}}, *rest]
+
+    records = start([1, 2, 3], 5, dir="main") + start([3, 4], 7, dir="cool", branch_from="main/2")
+    records += start([4], 5, dir="main") + start([5], 5, dir="moved")
+    (tmp_path / "metrics").write_text("".join(json.dumps(record) + "\n" for record in records))
+    track(tmp_path / "metrics", "--mlflow", server, "--name=branched")
+    client = MlflowClient(server)
+    runs = client.search_runs([client.get_experiment_by_name("mplan").experiment_id], "run_name = 'branched'")
+    assert sorted(
+        sorted(
+            (point.value, point.step) for point in client.get_metric_history(each.info.run_id, "train/loss")
+        )
+        for each in runs
+    ) == [[(5, step) for step in range(1, 6)], [(7, 3), (7, 4)]]
+
+
+def test_what_wandbs_client_held_at_a_kill_is_sent_again(tmp_path, starts):
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(b"".join(starts))
+    with subprocess.Popen(command(path, "--wandb=project"), cwd=tmp_path, start_new_session=True) as follower:
+        try:
+            wait_until(lambda: sent_up_to(path, STEPS), 120)
+        finally:
+            os.killpg(follower.pid, signal.SIGKILL)
+    shutil.rmtree(tmp_path / "wandb")
+    track(path, "--wandb=project")
+    assert [step for step, _ in from_wandb(tmp_path)[0]["train/loss"]] == list(range(1, STEPS + 1))
+    assert "sent 0 records" in track(path, "--wandb=project")
+
+
+def test_a_login_in_the_uri_is_not_printed_and_makes_no_second_run(tmp_path, server, starts):
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(b"".join(starts))
+    with_login = server.replace("//", "//bob:hunter2@") + "/"
+    result = subprocess.run(command(path, "--once", "--mlflow", with_login), capture_output=True, check=True)
+    assert b"hunter2" not in result.stdout + result.stderr
+    assert "sent 0 records" in track(path, "--mlflow", server)
+    assert "http://" in track(path, "--mlflow", server.removeprefix("http://"), status=2)
 
 
 @pytest.mark.parametrize(
