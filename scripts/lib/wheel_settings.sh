@@ -7,6 +7,8 @@ source "$(dirname "$(realpath "$0")")/common.sh"
 
 # A wheel is often built on a login node, and its `torch` is for CUDA 13.
 export MPLAN_CUDA=${MPLAN_CUDA:-1} MPLAN_CUDA_MAJOR=13
+# Its name says nothing of GPUs, so it is for all of them, and not for this machine's alone.
+if [[ ${CI:-} != true ]]; then export CUDAARCHS=${CUDAARCHS:-80-real;90;100-real}; fi
 # Nothing of the build that scripts/build keeps may be touched.
 build=$cache/no-build
 if [[ $1 == programs ]]; then
