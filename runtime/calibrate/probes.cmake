@@ -98,7 +98,8 @@ probe(Large 1 2560 20  4   384   8192  4096  2 experts=192/8)
 probe(Large 1 2624 48  8  2368   8192  4096  4 experts=24/4 windows)
 probe(Large 1 2048 16  4  5120   8192  4096  2 experts=8/2)
 probe(Large 3 1280 20 20  2048   8192  2048  2 experts=32/2 expert=4)
-probe(Large 1 3584 28  4 12288  16384  4096  1 experts=4/2 expert=4)
+# Each token takes both experts. With a choice, a fresh router might leave a rank's only expert far fewer rows than are timed.
+probe(Large 1 3584 28  4 12288  16384  4096  1 experts=2/2 expert=2)
 
 probe(Large 6 1024 16 16  4096   8192  2048  4 fp8 gpt)
 probe(Large 6 1536 24  4  4096   8192  2048  2 fp8)
