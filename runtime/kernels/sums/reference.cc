@@ -13,7 +13,7 @@ uint64_t ChecksumOf(const at::Tensor& x, at::ScalarType type) {
     const at::Tensor piece =
         x.slice(1, first, first + kPieceColumns).to(type).to(at::kFloat).cpu().contiguous();
     const bool has_remainders = x.scalar_type() == at::kShort;
-    const auto* value = piece.const_data_ptr<float>();
+    const auto* value = piece.data_ptr<float>();
     const int64_t end = first + piece.size(1);
     for (int64_t row = 0; row < piece.size(0); ++row) {
       for (int64_t column = first; column < end; ++column, ++value)
