@@ -47,7 +47,7 @@ Json LikelyError(const pb::Plan& plan, const Hardware& hardware) {
     return error(0.1,
                  "the mean error on other trainers' published runs without FSDP; mrun has not been timed on "
                  "several GPUs");
-  return error(hardware.measured_kernels.empty() ? 0.07 : 0.04, "the worst error of 20 runs on one H200");
+  return error(hardware.measured_kernels.empty() ? 0.08 : 0.07, "the worst error of 20 runs on one H200");
 }
 
 Json PageData(const pb::Plan& plan, const Prediction& prediction) {
