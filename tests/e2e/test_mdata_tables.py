@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import struct
 from pathlib import Path
 
 import pyarrow as pa
@@ -136,6 +137,15 @@ def test_a_file_that_is_cut_or_packed_is_refused(write):
         assert "truncated" in message
     Path("packed.gz").write_bytes(gzip.compress(whole, 1))
     assert "unpacked and not through a pipe" in refusal("tokenize", "packed.gz", "-o", "out")
+
+
+def test_a_damaged_length_in_a_stream_is_not_allocated():
+    table = pa.table({"text": ["a" * 4000]})
+    WRITERS["stream"](table, "table")
+    whole = Path("table").read_bytes()
+    body = list(pa.ipc.MessageReader.open_stream(whole))[-1].body.size
+    Path("bad").write_bytes(whole.replace(struct.pack("<q", body), struct.pack("<q", 2**60), 1))
+    assert f"{2**60} bytes for message body" in refusal("tokenize", "bad", "-o", "out")
 
 
 def test_joined_streams_are_refused():

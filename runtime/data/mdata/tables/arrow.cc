@@ -81,10 +81,11 @@ class ArrowTable final : public Table {
                          "it lacks the marker that a writer adds when it closes an Arrow stream");
   }
 
-  std::shared_ptr<arrow::ipc::RecordBatchStreamReader> OpenStream() const {
-    if (const arrow::Status status = file_.bytes->Seek(0); !status.ok())
-      file_.RefuseDamage("at its start", status.message());
-    return file_.Require(arrow::ipc::RecordBatchStreamReader::Open(file_.bytes, options_), "in its schema");
+  // Unlike the file, a stream over it allocates no more than is left, whatever a damaged length asks for.
+  std::shared_ptr<arrow::ipc::RecordBatchStreamReader> OpenStream() {
+    stream_ =
+        file_.Require(arrow::io::RandomAccessFile::GetStream(file_.bytes, 0, file_.size), "at its start");
+    return file_.Require(arrow::ipc::RecordBatchStreamReader::Open(stream_, options_), "in its schema");
   }
 
   std::shared_ptr<arrow::ipc::RecordBatchFileReader> OpenFile() const {
@@ -97,11 +98,11 @@ class ArrowTable final : public Table {
     const auto reader = OpenStream();
     int64_t start = 0;
     while (const auto batch = file_.Require(reader->Next(), Place())) {
-      const int64_t end = file_.Require(file_.bytes->Tell(), Place());
+      const int64_t end = file_.Require(stream_->Tell(), Place());
       ReadBatch(*batch, std::exchange(start, end), end, batcher);
       if (batcher.IsDone()) return;
     }
-    if (file_.Require(file_.bytes->Tell(), Place()) != file_.size)
+    if (file_.Require(stream_->Tell(), Place()) != file_.size)
       file_.RefuseDamage(Place(), "the stream ends there, but the file goes on, as when files are joined");
   }
 
@@ -143,6 +144,7 @@ class ArrowTable final : public Table {
 
   TableFile file_;
   bool is_stream_;
+  std::shared_ptr<arrow::io::InputStream> stream_;
   arrow::ipc::IpcReadOptions options_ = arrow::ipc::IpcReadOptions::Defaults();
   int64_t row_ = 0;  // The one being read, from 1.
   int64_t nulls_ = 0;
