@@ -22,12 +22,68 @@ from support.product import MEGATRON, ROOT, TINY_LLAMA, run, sets
 STORED = ROOT / "tests/data/compatibility"
 TEXT = "One paragraph, with 12 caf\u00e9s\r\nand \u6f22\u5b57.\n\nIt's another.  <|endoftext|>\n"
 
+FP8 = {"train.precision": "fp8", "model.head_size": 16}
+PHASES = """
+[[phase]]
+name = "longer"
+train.steps = 2
+model.seq_length = 32
+
+[[phase]]
+train.tokens = 1e3
+optimizer.schedule = "linear"
+"""
 FEATURES = {
     "dense": {},
     "experts": {"model.moe.experts": 4, "cluster.gpus_per_node": 2, "parallel.expert": 2},
     "fp8": {"train.precision": "fp8", "model.qk_norm": True, "train.recompute": "full"},
     "context": {"cluster.gpus_per_node": 2, "parallel.context": 2, "train.precision": "fp16"},
     "capture": {"model.moe.experts": 2, "capture.hooks": ["router-summary", "hidden-states"]},
+    "fp8-options": FP8 | {"train.fp8_attention": True, "train.fp8_head": True, "model.vocab": 128},
+    "blockwise": FP8 | {"train.fp8_recipe": "blockwise", "model.moe.experts": 2},
+    "latent": {
+        "model.head_size": 16,
+        "model.mla.kv_rank": 16,
+        "model.mla.rope_size": 8,
+        "model.mtp.layers": 1,
+        "model.moe.experts": 4,
+        "model.moe.scoring": "sigmoid",
+        "model.moe.groups": 2,
+        "model.moe.top_groups": 1,
+        "model.moe.shared_ffn_hidden": 16,
+    },
+    "hybrid": {
+        "model.layer_types": ["linear_attention", "sliding_attention"],
+        "model.window": 4,
+        "model.attention_sinks": True,
+        **{f"model.delta_net.{key}": 2 for key in ("key_heads", "value_heads")},
+        **{f"model.delta_net.{key}": 8 for key in ("key_size", "value_size")},
+        "data.documents.end_token": 0,
+        "data.documents.reset_attention": True,
+    },
+    "muon": {"optimizer.kind": "muon", "optimizer.qk_clip": 50, "cluster.gpus_per_node": 2},
+    "sharded": {
+        "cluster.gpus_per_node": 2,
+        "parallel.fsdp": True,
+        "optimizer.offload": True,
+        "train.offload_activations": True,
+        "train.precision": "bf16",
+    },
+    "zb-v": {
+        "model.layers": 4,
+        "cluster.gpus_per_node": 4,
+        "parallel.tensor": 2,
+        "parallel.tensor_overlap": True,
+        "parallel.pipeline": 2,
+        "parallel.schedule": "zb-v",
+    },
+    "woven": {
+        "model.moe.experts": 4,
+        "cluster.gpus_per_node": 2,
+        "parallel.expert": 2,
+        "parallel.expert_dispatch": "overlapped",
+        "train.micro_batch": 1,
+    },
     "measured": {
         "cluster.gpus_per_node": 2,
         "parallel.pipeline": 2,
@@ -55,6 +111,7 @@ def configs():
         yield pack({"run.toml": path.read_text()})
     for settings in FEATURES.values():
         yield pack({"run.toml": toml(TINY_LLAMA | settings), "set": "train.steps=5\n"})
+    yield pack({"run.toml": toml(TINY_LLAMA) + PHASES})
     yield pack(
         {
             "run.toml": "\ufeffextends = 'base.toml'\r\ncluster = {profile = 'site.toml'}\r\n".encode(),
@@ -104,6 +161,9 @@ def plans():
         for settings in FEATURES.values():
             run("mplan", "compile", config, *sets(settings), "-o", plan)
             yield plan.read_bytes()
+        config.write_text(toml(TINY_LLAMA) + PHASES)
+        run("mplan", "compile", config, "-o", plan)
+        yield plan.read_bytes()
 
 
 def datasets():

@@ -7,6 +7,7 @@
 #include "compiler/ir/print.h"
 #include "compiler/migrate/migration.h"
 #include "compiler/verify/verify.h"
+#include "schema/phases.h"
 #include "schema/plan_file.h"
 #include "schema/rank.h"
 #include "support/error.h"
@@ -123,10 +124,12 @@ void Consume(const std::string& input) {
     return;
   }
   const pb::Plan plan = PlanIn(file, "plan.pb").plan;
-  Rank(plan, WorldSize(plan) - 1).program();
-  Print(plan);
-  Verify(plan);
-  Describe(plan);
+  for (const pb::Plan* phase : PhasesOf(plan)) {
+    Rank(*phase, WorldSize(*phase) - 1).program();
+    Print(*phase);
+    Verify(*phase);
+    Describe(*phase);
+  }
 }
 
 void Mutate(std::string& input, Random& random, const ByteMutator& mutate_bytes) {
