@@ -1,5 +1,6 @@
 #include "compiler/cost/time.h"
 
+#include <cmath>
 #include <utility>
 
 #include "schema/rank.h"
@@ -85,6 +86,10 @@ Prediction Predict(const pb::Plan& plan, const Hardware& hardware) {
   const int64_t samples = training.phases().rbegin()->samples();
   Prediction prediction{.hardware = hardware};
   prediction.step = SimulateStep(plan, hardware, MicroBatches(plan, samples));
+  // Far beyond it, the reports' sums overflow.
+  constexpr double kLongestStep = 100 * 365.0 * 24 * 3600;
+  if (std::isnan(prediction.step.seconds) || prediction.step.seconds > kLongestStep)
+    throw Error("a step would take over 100 years; check the rates in `[cluster]`");
   prediction.tokens_per_second =
       static_cast<double>(samples * training.seq_length()) / prediction.step.seconds;
   prediction.mfu =

@@ -368,3 +368,8 @@ def test_capture_does_not_change_the_dispatch():
         for hooks in (["none"], ["hidden-states", "moe-input", "vocab-logits"])
     }
     assert len(dispatches) == 1
+
+
+def test_an_absurd_rate_is_refused_and_gives_no_nan():
+    result = run("mplan", "explain", "demo", "--set=cluster.gpu_tflops=1e-300", status=1)
+    assert "check the rates in `[cluster]`" in result.stderr
