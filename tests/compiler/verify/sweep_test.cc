@@ -47,6 +47,18 @@ void SetRandomBlock(Dice& dice, const auto& set) {
   set("model.attention_dropout", dice.Of({0.0, 0.1}));
 }
 
+void SetRandomPrecision(Dice& dice, const auto& set) {
+  if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) != "fp8") return;
+  set("train.keep_fp8_weights", dice.OneIn(2));
+  set("train.fp8_head", dice.OneIn(2));
+  if (dice.OneIn(4)) {
+    set("train.fp8_attention", true);
+    set("model.head_size", 16);
+  }
+  set("train.fp8_recipe", dice.Of({"delayed", "blockwise"}));
+  set("model.ffn_hidden", dice.Of({64, 512}));
+}
+
 std::string RandomLayout(Dice& dice) {
   std::string text;
   const auto set = [&text](const char* key, const auto& value) {
@@ -101,16 +113,7 @@ std::string RandomLayout(Dice& dice) {
   set("cluster.nvlink_gb_per_s", dice.Of({0.01, 450.0}));
   set("train.eval_steps", dice.Of({0, 2}));
   set("train.recompute", dice.Of({"none", "selective", "full", "auto"}));
-  if (set("train.precision", dice.Of<std::string_view>({"fp32", "bf16", "fp16", "fp8"})) == "fp8") {
-    set("train.keep_fp8_weights", dice.OneIn(2));
-    set("train.fp8_head", dice.OneIn(2));
-    if (dice.OneIn(4)) {
-      set("train.fp8_attention", true);
-      set("model.head_size", 16);
-    }
-    set("train.fp8_recipe", dice.Of({"delayed", "blockwise"}));
-    set("model.ffn_hidden", dice.Of({64, 512}));
-  }
+  SetRandomPrecision(dice, set);
 
   if (set("optimizer.kind", dice.Of<std::string_view>({"adamw", "adamw", "muon"})) == "muon")
     set("optimizer.qk_clip", 100);
