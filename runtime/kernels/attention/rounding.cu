@@ -35,10 +35,6 @@ __device__ void ForOwnChunks(const RoundOperandsArgs& args, const auto& body) {
   }
 }
 
-__device__ float BlockMax(float value) {
-  return BlockReduce(value, 0.0F, [](float a, float b) { return fmaxf(a, b); });
-}
-
 __global__ void __launch_bounds__(kThreads, 2)
     OperandAmaxKernel(const __grid_constant__ RoundOperandsArgs args) {
   AwaitEarlierKernels();
@@ -47,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) largest = fmaxf(largest, fabsf(values[i]));
   });
-  largest = BlockMax(largest);
+  largest = BlockAmax(largest);
   if (threadIdx.x == 0) args.partials[blockIdx.y * gridDim.x + blockIdx.x] = largest;
 }
 
@@ -55,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
     RoundOperandsKernel(const __grid_constant__ RoundOperandsArgs args) {
   AwaitEarlierKernels();
   const float partial = threadIdx.x < gridDim.x ? args.partials[blockIdx.y * gridDim.x + threadIdx.x] : 0;
-  const float scale = Fp8ScaleFor(BlockMax(partial), kLargestE4m3);
+  const float scale = Fp8ScaleFor(BlockAmax(partial), kLargestE4m3);
   const float inverse = ReciprocalOfScale(scale);
   if (FlatIndex() == 0) {
     Fp8AttentionScales& scales = *args.scales;

@@ -72,6 +72,11 @@ __device__ Floats Widen(uint2 bytes) {
   return values;
 }
 
+// The largest of the block's magnitudes.
+__device__ inline float BlockAmax(float own) {
+  return BlockReduce(own, 0.0F, [](float a, float b) { return fmaxf(a, b); });
+}
+
 // Casts chunks, and keeps the largest magnitude among them.
 template <bool kE5m2>
 class Caster {
@@ -99,7 +104,7 @@ class Caster {
   // the amax makes one.
   __device__ void Report(float* amax) const {
     if (__syncthreads_or(Largest() > known_) == 0) return;
-    const float largest = BlockReduce(Largest(), 0.0F, [](float a, float b) { return fmaxf(a, b); });
+    const float largest = BlockAmax(Largest());
     if (threadIdx.x == 0) Raise(amax, largest);
   }
 
