@@ -119,9 +119,8 @@ class MetricsFile:
         self.path, self.file = path, file
         self.first: Record = {}
         self.is_over = False  # Another run follows.
-        self.earlier: dict[
-            str, Record
-        ] = {}  # The first record of each run so far, by its checkpoints' folder.
+        # The first record of each run so far, by its checkpoints' folder.
+        self.earlier: dict[str, Record] = {}
 
     def begin_run(self) -> bool:
         """Whether it has a record yet."""
