@@ -351,6 +351,13 @@ def test_sentencepiece_without_an_end_token():
     assert_same_ids("own.model", reference, english(), 1, "--eod", "<s>")
 
 
+def test_a_sentencepiece_model_with_a_zeroed_piece_is_named():
+    train_sentencepiece(model_type="unigram", user_defined_symbols=["<both>"])
+    model = Path("own.model")
+    model.write_bytes(model.read_bytes().replace(b"<both>", bytes(6)))
+    assert "own.model: SentencePiece cannot load it" in tokenize(model, ["a"], status=1).stderr
+
+
 def split(pattern, behavior="isolated", invert=False):
     return Split(Regex(pattern), behavior, invert)
 

@@ -1,5 +1,7 @@
 #include <sentencepiece_processor.h>
 
+#include <stdexcept>
+
 #include "runtime/data/mdata/tokenizers/tokenizer.h"
 #include "support/error.h"
 
@@ -25,8 +27,13 @@ class SentencePieceEncoder final : public Encoder {
 class SentencePieceTokenizer final : public Tokenizer {
  public:
   explicit SentencePieceTokenizer(std::string_view model) {
-    if (const auto status = model_.LoadFromSerializedProto(model); !status.ok())
-      throw Error("SentencePiece cannot load it: {}", status.ToString());
+    try {
+      if (const auto status = model_.LoadFromSerializedProto(model); !status.ok())
+        throw std::runtime_error(status.ToString());
+    } catch (const std::exception& error) {
+      // Most faults come as a status, but the library's trie throws.
+      throw Error("SentencePiece cannot load it: {}", error.what());
+    }
   }
 
   std::unique_ptr<Encoder> MakeEncoder() const override {
