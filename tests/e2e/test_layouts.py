@@ -553,11 +553,9 @@ def test_the_fast_kernels_lose_little_more_than_the_cpu_does_in_bf16(one_rank, m
     assert [name for name in exact if ours[name] > 3 * theirs[name] + whole / 100] == []
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("case", "nodes"), [*((case, 1) for case in FEATURES), *ACROSS_NODES.items()])
-def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, nodes):
-    model, gpus, keys = FEATURES[case]
-    gpus, keys = gpus // nodes, keys | {"cluster.nodes": nodes}
+def comparable_on_gpu(case):
+    """The case's settings: in bf16, for the fast kernels, wherever its rounding lets layouts agree."""
+    model, _, keys = FEATURES[case]
     settings = on_gpu(model)
     # Rounding decides near ties between experts. So both sides cut the batch alike, and where
     # ranks split a sum or a sequence, which rounds differently, they compute in fp32.
@@ -565,13 +563,26 @@ def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, no
     exact = "model.moe.experts" in settings and ("tensor" in keys or "context" in keys)
     # A norm after each branch magnifies bf16's rounding beyond the tolerance, on the CPU too.
     exact |= "model.norm_placement" in settings
-    # With one letter no rounding averages out, and a router's gradient nearly cancels. bf16 is tested below.
-    exact |= case == "gathered-by-peers"
+    # These are for uneven loads, and for the routers that are frozen below.
+    exact |= case in ("all-to-all-one-each", "all-to-all-zero-bubble", "gathered-by-peers")
     if exact:
-        settings["train.precision"] = "fp32"
-    elif "expert" in keys and keys.get("expert_dispatch") != "all-to-all" and model != "one-expert":
-        # A reduce-scatter splits a sum too. These keep bf16, for the fast kernels.
-        settings = with_every_expert(settings)
+        return settings | {"train.precision": "fp32"}
+    if model == "one-expert":
+        # With one letter no rounding averages out, and a router's gradient cancels down to that rounding.
+        return settings | {"optimizer.frozen": ["*.router.*"]}
+    # That one case rounds exactly as one rank does, so its tokens may choose.
+    if "model.moe.experts" in settings and case != "all-to-all":
+        return with_every_expert(settings)
+    return settings
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "nodes"), [*((case, 1) for case in FEATURES), *ACROSS_NODES.items()])
+def test_layout_gives_the_one_rank_answer_with_nccl(tmp_path, one_rank, case, nodes):
+    _, gpus, keys = FEATURES[case]
+    gpus, keys = gpus // nodes, keys | {"cluster.nodes": nodes}
+    settings = comparable_on_gpu(case)
+    exact = settings["train.precision"] == "fp32"
     ours = train(tmp_path, settings | layout(gpus, keys), "--local", "--share-gpu", device="cuda", dump=True)
     assert ("fallback" in ours.output) == exact
     assert ("peer memory checked" in ours.output) == uses_peer_memory(tmp_path, keys)
