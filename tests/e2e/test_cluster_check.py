@@ -123,7 +123,7 @@ def test_nccl_holds_no_more_than_the_formula_allows(tmp_path, case):
     output = train(tmp_path, BF16 | layout, "--local", "--share-gpu", device="cuda").output
     print(output)
     assert ("network: Socket\n" if "cluster.nodes" in layout else "network: none") in output
-    found = re.findall(r"(?m)^  (\w+) .*NCCL holds (.*) \(allowed: (.*)\)$", output)
+    found = re.findall(r"(?m)^  (\w+) .*NCCL holds (.*) \(allowed: (.*?)\)", output)
     assert group in [name for name, _, _ in found]
     for name, held, allowed in found:
         assert 0 < size_of(held) <= size_of(allowed), name
