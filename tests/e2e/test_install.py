@@ -1,5 +1,6 @@
 """The installed programs, away from the checkout and as a user without root."""
 
+import math
 import os
 import re
 import shutil
@@ -50,6 +51,10 @@ def trace_loading(home):
     return {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(home / "loading")}
 
 
+def libstdcxx_release(library):
+    return max(map(int, re.findall(rb"GLIBCXX_3\.4\.(\d+)", library.read_bytes())))
+
+
 def foreign_libraries(home, prefix):
     """Those that the installed programs loaded from elsewhere, by name at run time too."""
     loaded = set()
@@ -60,9 +65,12 @@ def foreign_libraries(home, prefix):
             if re.search(rf"initialize program: ({'|'.join(programs())})\n", part):
                 loaded |= {Path(path).resolve() for path in re.findall(r"calling init: (.*)", part)}
     assert any(path.is_relative_to(prefix) for path in loaded)
-    return [
-        path for path in loaded if not path.is_relative_to(prefix) and not OF_THE_MACHINE.fullmatch(path.name)
-    ]
+    foreign = {path for path in loaded if not path.is_relative_to(prefix)}
+    # mrun takes the machine's libstdc++, with its libgcc, where that is newer than its own.
+    own = max(map(libstdcxx_release, prefix.glob("**/lib/mplan/libstdc++*")), default=math.inf)
+    if any(path.name.startswith("libstdc++") and libstdcxx_release(path) > own for path in foreign):
+        foreign = {path for path in foreign if not path.name.startswith(("libstdc++", "libgcc_s"))}
+    return sorted(path for path in foreign if not OF_THE_MACHINE.fullmatch(path.name))
 
 
 @pytest.fixture(scope="module")
