@@ -58,10 +58,12 @@ def test_sixteen_bits_end_within_a_percent_of_fp32(tmp_path, english):
             "train.precision": precision,
             "optimizer.loss_scale.initial": scale,
         }
-        ours = train(tmp_path / precision, MODEL | settings | {"train.eval_steps": 0}, device="cuda")
+        # At step 300 the loss still falls so fast that rounding alone moves it by a percent either way.
+        settings |= {"train.steps": 1000, "train.eval_steps": 0}
+        ours = train(tmp_path / precision, MODEL | settings, device="cuda")
         assert ("fallback" in ours.output) == (precision == "fp32")
-        final[precision] = statistics.mean(ours.column("loss")[-50:])
-    print("mean loss of the last 50 steps:", final)
+        final[precision] = statistics.mean(ours.column("loss")[-100:])
+    print("mean loss of the last 100 steps:", final)
     assert final["bf16"] == pytest.approx(final["fp32"], rel=0.01)
     assert final["fp16"] == pytest.approx(final["fp32"], rel=0.01)
 
