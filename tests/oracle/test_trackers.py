@@ -72,8 +72,10 @@ def starts(tmp_path_factory):
     train = ("--device=cpu", "--metrics", folder / "metrics")
     run("mrun", compile_plan(folder, settings), *train, "--stop-after=6")
     lines = (folder / "metrics").read_bytes().splitlines(keepends=True)
-    last = next(index for index, line in enumerate(lines) if line.startswith(b'{"step":6,'))
-    killed = b"".join(lines[:last]) + lines[last][:30]
+    # A save's record comes when its write ends, which on a busy machine is after step 6.
+    whole = [line for line in lines if json.loads(line)["step"] < 6]
+    torn = next(line for line in lines if line not in whole)[:30]
+    killed = b"".join(whole) + torn
     (folder / "metrics").write_bytes(killed)
     (folder / "saves/step-00000006").rename(folder / "unfinished")
     run("mrun", compile_plan(folder, settings | {"log.interval": 7}), *train)
