@@ -11,11 +11,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   target_compile_options(mplan_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-stringop-overflow>")
 endif()
 
-# mplan_library(NAME SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...])
+# mplan_library(NAME SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...]). mplan_options lists them all in
+# its property MPLAN_ARCHIVES.
 function(mplan_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
   add_library(${name} STATIC ${arg_SOURCES})
   target_link_libraries(${name} PUBLIC mplan_options ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  set_property(TARGET mplan_options APPEND PROPERTY MPLAN_ARCHIVES lib${name}.a)
 endfunction()
 
 # mplan_program(NAME SOURCES ... PRIVATE libraries...). It is installed too, and its `main` uses

@@ -32,7 +32,7 @@ get_filename_component(protobuf_folder "${Protobuf_LIBRARY}" DIRECTORY)
 if(EXISTS "${protobuf_folder}/libprotobuf.a")
   set(hidden ALL)
   if(MPLAN_SANITIZE)  # Its allocator is an archive too, and must stay visible.
-    set(hidden libprotobuf.a:libmplan_proto.a:libmplan_schema.a:libmrun_data.a:libmrun_hugging_face.a)
+    set(hidden "libprotobuf.a:libmplan_proto.a:$<JOIN:$<TARGET_PROPERTY:mplan_options,MPLAN_ARCHIVES>,:>")
   endif()
   target_link_options(mdata_readers INTERFACE
     "LINKER:--as-needed,--exclude-libs,${hidden}"
