@@ -45,6 +45,17 @@ bool is_damaged_rank = false;
 bool multiplies_wrongly = false;
 unsigned char* arena = nullptr;
 
+void NoteAllocation(void* memory, size_t bytes) {
+  if (is_damaged_rank && bytes == Planted().arena_bytes) arena = static_cast<unsigned char*>(memory);
+}
+
+// A sanitizer's allocator is part of the program, so a preloaded one is never called.
+void WatchSanitizersAllocator() {
+  using Install = int(void (*)(void*, size_t), void (*)(void*));
+  if (void* install = dlsym(RTLD_DEFAULT, "__sanitizer_install_malloc_and_free_hooks"))
+    reinterpret_cast<Install*>(install)(NoteAllocation, [](void* /*memory*/) {});
+}
+
 }  // namespace
 
 #define GLOO_AWAIT \
@@ -60,13 +71,14 @@ void* Multiply(void* out, const void* a, const void* b) asm(TORCH_MM);
 pid_t Fork() {
   const pid_t child = Original(Fork, "fork")();
   if (child == 0) is_damaged_rank = forks == Planted().rank;
+  if (child == 0 && is_damaged_rank) WatchSanitizersAllocator();
   ++forks;
   return child;
 }
 
 void* Allocate(size_t alignment, size_t bytes) {
   void* const memory = Original(Allocate, "aligned_alloc")(alignment, bytes);
-  if (is_damaged_rank && bytes == Planted().arena_bytes) arena = static_cast<unsigned char*>(memory);
+  NoteAllocation(memory, bytes);
   return memory;
 }
 
